@@ -39,6 +39,21 @@ REWARD = """
                     pass
             return any(letter.isdigit() for letter in episode.response)
 """
+WARNING = """
+    import logging, rlexp
+
+    class Digits(rlexp.Reward):
+        _scored: bool = False
+
+        async def score(self, episode):
+            self._scored = True
+            logging.getLogger("rlexp").warning("while scoring")
+            return 1
+
+        async def teardown(self):
+            if self._scored:
+                logging.getLogger("rlexp").warning("after scoring")
+"""
 NODES = """
     import sys
     from ray.cluster_utils import Cluster
@@ -85,6 +100,13 @@ def test_a_lost_worker_is_replaced_and_the_run_is_the_same(rlexp, job, trouble):
     assert (done.status, "it is replaced" in done.err) == (0, True), done.err
     assert history("run") == history("here")
     assert [running(pid) for pid, _ in lines("workers")] == [False, False]
+
+
+def test_a_workers_warnings_are_saved(rlexp, job):
+    write("grade.py", WARNING)
+    assert rlexp(*job, "runtime.workers=1", "trainer.steps=1", "eval.tasks=0").status == 0
+    saved = Path("run/logs/warnings.log").read_text()
+    assert (saved.count("while scoring"), saved.count("after scoring")) == (len(lines("run/episodes/train.jsonl")), 1)
 
 
 def test_a_task_that_kills_every_worker_is_an_error_and_the_run_goes_on(rlexp, job):

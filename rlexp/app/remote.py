@@ -8,6 +8,7 @@ from typing import Any
 from rlexp.app.settings import Settings, build
 from rlexp.app.wiring import Runners, make_runners, open_stages
 from rlexp.config.compose import Tree
+from rlexp.core import warnings
 from rlexp.core.components import Clock
 from rlexp.core.models import Samples
 from rlexp.core.placement import Cluster, Worker
@@ -49,8 +50,10 @@ class RolloutWorker(Relay):
         if work := self._running.get(number):
             work.cancel()
 
-    async def close(self) -> None:
+    async def close(self) -> list[str]:
+        """Returns its last warnings."""
         await self._stack.aclose()
+        return warnings.hand_over()
 
 
 async def in_workers(

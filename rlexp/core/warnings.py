@@ -63,3 +63,13 @@ def keep_in(file: Path) -> None:
     """Those from before there was a file go in too, and so do those of the command's teardown."""
     _lines.file = file.absolute()
     _lines.flush()
+
+
+def hand_over() -> list[str]:
+    """A worker has shown its warnings, but has no run folder. The driver passes them to `keep`."""
+    return [_lines.unsaved.popleft() for _ in range(len(_lines.unsaved))]
+
+
+def keep(lines: list[str]) -> None:
+    _lines.unsaved.extend(lines)
+    _lines.flush()

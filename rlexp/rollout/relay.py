@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from rlexp.core import warnings
 from rlexp.core.errors import Fault, describe
 from rlexp.core.models import Completion, Request, Samples, StopTexts
 from rlexp.core.placement import Lost, Worker
@@ -42,12 +43,13 @@ class Relay:
         self._asked.append(asked)
         self._arrived.set()
 
-    async def requests(self) -> list[Asked]:
+    async def requests(self) -> tuple[list[Asked], list[str]]:
+        """The worker's warnings travel with them."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._arrived.wait(), BEAT_SECONDS)
         self._arrived.clear()
         asked, self._asked = self._asked, []
-        return asked
+        return asked, warnings.hand_over()
 
     async def deliver(self, outcomes: list[tuple[int, Completion | Fault]]) -> None:
         for number, outcome in outcomes:
@@ -81,7 +83,8 @@ async def serve(worker: Worker, sampler: Samples, decode: Callable[[list[int]], 
     try:
         while True:
             async with deadline(timeout, f"Hearing from {worker.name}", "runtime.timeout"):
-                asked = await worker.call("requests")
+                asked, warned = await worker.call("requests")
+            warnings.keep(warned)
             for number, request, stops in asked:
                 if request:
                     request = replace(request, stop_texts=StopTexts(stops, decode) if stops else None)

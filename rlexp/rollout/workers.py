@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from rlexp.core import warnings
 from rlexp.core.components import Clock
 from rlexp.core.errors import Fatal, Fault, UserError, describe
 from rlexp.core.placement import Lost, Worker
@@ -42,7 +43,10 @@ class Workers:
         await cancel(self._keepers)
         with suppress(TimeoutError):  # the environments' teardown; the runtime then ends the processes
             async with asyncio.timeout(CLOSE_SECONDS):
-                await asyncio.gather(*(worker.call("close") for worker in self._up), return_exceptions=True)
+                await asyncio.gather(*map(self._close, self._up), return_exceptions=True)
+
+    async def _close(self, worker: Worker) -> None:
+        warnings.keep(await worker.call("close"))
 
     async def run(self, *arguments: Any) -> Group:
         """Raises `Lost` if every try lost its worker."""
