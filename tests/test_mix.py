@@ -128,7 +128,11 @@ def test_a_mix_trains_resumes_and_is_evaluated_by_source(rlexp, toy):
     mix += [f"sources.{name}.on_limit=score" for name in ("arithmetic", "own")]
     job = [word for word in toy if not word.startswith("env.")] + mix + ["trainer.schedule=constant", "tracker=none"]
     assert "The first task of own" in rlexp(*job, "dry_run=true").out
-    assert "arithmetic (67%), own (33%)" in rlexp(*job, "output_dir=whole").out
+    assert "arithmetic (67%), own (33%)" in (out := rlexp(*job, "output_dir=whole").out)
+    first = lines("whole/metrics.jsonl")[0]
+    assert f"(arithmetic {first['sources/arithmetic/reward/mean']:.2f}, own " in out
+    before = [episode for episode in lines("whole/episodes/eval.jsonl") if not episode["step"]]
+    assert f"Sampling {len(before)} held-out episodes" in out and out.count("Sampling ") == 1
     assert rlexp(*job, "trainer.steps=1").status == rlexp("resume=run", "trainer.steps=3").status == 0
     whole, resumed = (
         [(e["group_id"], e["response"]) for e in lines(f"{r}/episodes/train.jsonl")] for r in ("whole", "run")

@@ -9,7 +9,10 @@ from statistics import fmean
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-LATE = "sources/[^/]+/late"
+
+def _by_source(metrics: dict[str, float], metric: str) -> dict[str, float]:
+    found = (re.fullmatch(f"sources/([^/]+)/{metric}", key) for key in metrics)
+    return {match[1]: metrics[match[0]] for match in found if match}
 
 
 class Display:
@@ -43,16 +46,22 @@ class Display:
         )
         if "teacher/kl" in metrics:  # every group has signal
             progress = f"reward {reward}  KL to teacher {metrics['teacher/kl']:z.3f}"
-        late = [key.split("/")[1] for key, value in metrics.items() if value and re.fullmatch(LATE, key)]
+        late = [name for name, is_late in _by_source(metrics, "late").items() if is_late]
+        sources = ", ".join(f"{name} {value:.2f}" for name, value in _by_source(metrics, "reward/mean").items())
         unscored = sum(metrics.get(f"episodes/{fate}", 0) for fate in ("error", "unavailable", "too_long"))
         self._console.print(
             f"step {step:>{len(str(self._steps))}}/{self._steps}  {progress}"
             f"  tokens {metrics.get('tokens/mean', 0):5.1f}"
             f"  cut off {metrics['truncated']:4.0%}  {metrics['time/step']:.1f} s  ETA {eta}"
+            + (f"  ({sources})" if sources else "")
             + (f"  unscored {unscored:.0f}" if unscored else "")
             + (f"  without {', '.join(late)}" if late else "")
         )
         self.bar.update(self._task, completed=step, eta=eta)
+
+    def first_evaluation(self, episodes: int) -> None:
+        """Off a terminal there is no bar, and this can be the longest silence of a run."""
+        self._console.print(f"Sampling {episodes:,} held-out episodes before training…")
 
     def evaluation(self, step: int, prefix: str, metrics: dict[str, float]) -> None:
         own = {key.removeprefix(f"{prefix}/"): value for key, value in metrics.items()}

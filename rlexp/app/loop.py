@@ -156,6 +156,8 @@ class Loop:
         # All are sampled before any is recorded, so that a stop leaves no half of an evaluation.
         with self._phase("eval"):
             evaluations = await self.stop.or_finish(self.supply.evaluations())
+            if evaluations and not progress.step:
+                self.display.first_evaluation(sum(len(each.tasks) * each.samples for each in evaluations))
             results = [await self.stop.or_finish(self._examine(evaluation)) for evaluation in evaluations]
         metrics: dict[str, float] = {}
         for evaluation, (groups, outcome) in zip(evaluations, results, strict=True):
