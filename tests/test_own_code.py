@@ -66,6 +66,16 @@ def test_trls_own_rewards_work_unchanged(score):
     assert done.lines[0]["parts"] == {"right": 1, "form": 1}
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_reward_that_reads_messages_and_gets_text_is_told_the_option(score, workers):
+    source, rows = "def fn(completions): return [len(c[0]['content']) for c in completions]", [{"response": "abc"}]
+    term = ["reward.terms.own.type=grade.py:fn", f"reward.terms.own.workers={workers}"]
+    reason = score(source, rows, *term, reward="reward=weighted").lines[0]["reason"]
+    assert reason.startswith("Reward fn failed on") and reason.endswith("form=messages."), reason
+    score(source, rows, *term, "reward.terms.own.form=messages", "output_dir=again", reward="reward=weighted")
+    assert lines("again/scores.jsonl")[0]["reward"] == 3
+
+
 def test_a_reward_that_uses_signals_prints_and_forks_works(score):
     source = """
         import multiprocessing, signal

@@ -57,11 +57,15 @@ async def _call(reward: Reward, method: Callable[..., Any], subject: Episode | G
         return await call(method, subject)
 
 
+class _Blamed(Fault):
+    """It names its reward and task, so a composition need not repeat them."""
+
+
 @contextmanager
 def _blamed(reward: Reward, episode: Episode) -> Iterator[None]:
     try:
         yield
-    except Fatal:
+    except (Fatal, _Blamed):
         raise
     except Exception as error:
-        raise Fault(f"Reward {reward.label} failed on {episode.task.label}: {describe(error)}") from error
+        raise _Blamed(f"Reward {reward.label} failed on {episode.task.label}: {describe(error)}") from error

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from rlexp.config.code import Function
 from rlexp.core.components import Clock, Resources, Reward, Verdict
-from rlexp.core.errors import Fault, UserError, shorten
+from rlexp.core.errors import Fault, UserError, describe, shorten
 from rlexp.core.options import OptionalProcesses
 from rlexp.core.process import NoReply, Process
 from rlexp.core.records import Episode, Group, Score, Task
@@ -23,6 +23,8 @@ from rlexp.rewards.pool import Pool, Worker
 START_SECONDS = 600
 # They hold live objects, which cannot go to another process.
 LIVE = {"episode", "group", "state"}
+# What Python says of `completion[0]["content"]` when the completion is text.
+TEXT_INDEXED = "string indices must be integers"
 
 
 class FunctionReward(Reward):
@@ -87,7 +89,13 @@ class FunctionReward(Reward):
         return as_score(self._verdict(result))
 
     async def score_group(self, group: Group) -> list[Verdict | None]:
-        results, notes = await self._call(group)
+        try:
+            results, notes = await self._call(group)
+        except (Fault, TypeError) as error:
+            got_text = self._style == "trl" and styles.as_text(group.episodes[0].task, self.form)
+            if got_text and TEXT_INDEXED in (cause := describe(error)):
+                raise Fault(f"{cause}. It got text: if it reads messages, give it the option form=messages.") from error
+            raise
         if isinstance(results, str | dict) or not hasattr(results, "__len__"):
             raise Fault(f"it returned {shorten(repr(results))}, not a list with a score for each completion")
         return [_noted(self._verdict(result), notes, index) for index, result in enumerate(results)]

@@ -70,14 +70,18 @@ class Notes:
         self.extras[column] = values
 
 
+def as_text(task: Task, form: Form) -> bool:
+    return form == "text" or (form == "auto" and isinstance(task.prompt, str))
+
+
 def trl(episodes: list[Episode], form: Form, clock: Clock, notes: Notes) -> dict[str, Any]:
     """As `GRPOTrainer` calls it: every value is a list, and a reply has the form of its prompt."""
     rows = [columns_of(episode.task) for episode in episodes]
     names = {name for row in rows for name in row} - {"prompt", "completion"}
-    as_text = form == "text" or (form == "auto" and isinstance(episodes[0].task.prompt, str))
+    text = as_text(episodes[0].task, form)
     return {name: [row.get(name) for row in rows] for name in sorted(names)} | {
-        "prompts": [e.task.messages[-1]["content"] if as_text else e.task.messages for e in episodes],
-        "completions": [e.response if as_text else [{"role": "assistant", "content": e.response}] for e in episodes],
+        "prompts": [e.task.messages[-1]["content"] if text else e.task.messages for e in episodes],
+        "completions": [e.response if text else [{"role": "assistant", "content": e.response}] for e in episodes],
         "completion_ids": [[token for call in e.calls for token in call.ids] for e in episodes],
         "trainer_state": SimpleNamespace(global_step=clock.step, max_steps=clock.steps),
         "log_metric": notes.log_metric,
