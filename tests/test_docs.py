@@ -2,11 +2,11 @@
 
 import re
 import runpy
-import shlex
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, write
+from manual import PAGES, commands_of, files_of, name_of
 
 from rlexp.app.settings import load_settings, own_options
 from rlexp.app.slurm import SlurmOptions
@@ -14,7 +14,6 @@ from rlexp.app.sweep.planning import take_launcher
 from rlexp.cli.main import COMMANDS, _parser
 from rlexp.config.compose import sweep
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md"))]
 # The commands that take a run's config, and as whose.
 CONFIGS = {name: name for name in ("train", "eval", "rollout", "datagen", "score", "check")}
 CONFIGS |= {"slurm": "train", "preflight": "train"}
@@ -22,10 +21,8 @@ CONFIGS |= {"slurm": "train", "preflight": "train"}
 
 def commands():
     for page in PAGES:
-        for block in re.findall(r"(?ms)^```sh\n(.*?)^```", page.read_text()):
-            for line in re.findall(r"(?m)(?:^|&& )rlexp\b(.*)", block.replace("\\\n", " ")):
-                words = shlex.split(re.split(r" [|>&]", line)[0], comments=True)
-                yield pytest.param(words, id=f"{page.relative_to(ROOT)}: {' '.join(words)[:60]}")
+        for words in commands_of(page):
+            yield pytest.param(words, id=f"{name_of(page)}: {' '.join(words)[:60]}")
 
 
 def stand_ins(words):
@@ -59,7 +56,7 @@ def test_a_command_is_valid(rlexp, words):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_multi_turn_example_passes_its_check(rlexp, seed):
-    write("guess.py", re.search(r"(?ms)^# guess.py\n(.*?)^```", (ROOT / "docs/multi-turn.md").read_text())[1])
+    write("guess.py", files_of(ROOT / "docs/multi-turn.md")["guess.py"])
     done = rlexp("check", "env=guess.py:Guess", f"seed={seed}")
     assert done.status == 0, done.out + done.err
 
@@ -75,7 +72,7 @@ def test_every_link_leads_somewhere():
         for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
             target = page.parent / file if file else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.relative_to(ROOT)}: {file}#{anchor}")
+                broken.append(f"{name_of(page)}: {file}#{anchor}")
     assert broken == []
 
 
