@@ -46,14 +46,16 @@ def settings(comparison: Comparison) -> list[list[str]]:
 def results(measure: Measure, comparison: Comparison) -> Iterator[Table]:
     unit, base = UNITS[comparison.axis], comparison.baseline
     header = [unit, "seeds", "mean", "95% over tasks", "seed sd", "tasks", "unscored", *GAIN, "paired"]
-    kept = [place for place, name in enumerate(header) if measure.env or name not in OF_TASKS]
+    # One arm has no difference from another.
+    known = header if len(comparison.arms) > 1 else header[: header.index(GAIN[0])]
+    kept = [place for place, name in enumerate(known) if measure.env or name not in OF_TASKS]
     # A logged metric is not missing from a run that does not train.
     shown = [result for result in measure.results if measure.env or result.arm.runs[0].trains]
     rows = []
     for result in shown:
         cells = _level_cells(result) + _gain_cells(result.gain, "baseline" if result.arm is base else NOTHING)
         rows.append(Row(result.arm, [cells[place] for place in kept], result.gain if measure.env else None))
-    when = "at the end" if measure.metric.startswith("eval/") else f"over the last {LAST_STEPS} steps"
+    when = "at the end" if measure.metric.startswith("eval/") else f"over the last {LAST_STEPS} steps at most"
     yield Table(f"{measure.title}, {when}", [header[place] for place in kept], rows)
     base_ends = next(result.ends for result in measure.results if result.arm is base)
     uneven = [result for result in measure.results if result.gains and len({*result.ends, *base_ends} - {None}) > 1]
