@@ -64,6 +64,19 @@ async def direct(messages, policy):
 def score(task, response):
     return task.answer is not None and response == "fine"
 """
+GAME = """
+import contextlib, types, rlexp
+
+class Game(rlexp.Environment):
+    offers = ()
+
+    def tasks(self, split):
+        return [rlexp.Task(prompt="Your move.")] * (split == "train")
+
+    @contextlib.asynccontextmanager
+    async def open(self, task):
+        yield types.SimpleNamespace(step=lambda response: rlexp.Step(done=True))
+"""
 
 
 @pytest.fixture
@@ -93,6 +106,13 @@ def test_a_first_parameter_for_text_gets_the_prompt_and_a_warning_of_what_it_mis
     (group,) = play([*options, f"agent=mine.py:{name}", "env.system_prompt=Be brief."], str)
     assert group.episodes[0].response == group.episodes[0].task.messages[-1]["content"]
     assert "only the task's last message" in caplog.text
+
+
+def test_an_agent_that_cannot_call_an_optional_step_is_warned(options, caplog):
+    write("game.py", GAME)
+    (group,) = play([*options, "agent=mine.py:typed", "env=game.py:Game"], str, size=2)
+    assert [episode.response for episode in group.episodes] == ["Your move."] * 2
+    assert caplog.text.count("cannot call the environment's `step`") == 1
 
 
 def test_a_mix_in_which_nothing_can_be_scored_stops_at_once(rlexp, options):

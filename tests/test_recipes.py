@@ -1,5 +1,6 @@
 """Every recipe in experiments/."""
 
+import signal
 import subprocess
 
 import pytest
@@ -7,6 +8,7 @@ from harbor_tasks import make_task
 from helpers import lines, make_model, summary, write_rows
 
 from rlexp.app.layout import Layout
+from rlexp.app.loop import Loop
 from rlexp.app.preflight.memory import Shape, check_memory
 from rlexp.app.settings import load_settings
 from rlexp.app.wiring import train_sampler
@@ -79,6 +81,21 @@ def test_a_recipe_on_another_back_end_says_what_to_drop(rlexp):
     assert "drop it with '~backend.parallel'" in rlexp(*job).err
     done = rlexp("~backend.parallel", *job[:2], "trainer.kl=0", *job[2:])
     assert done.status == 0, done.err
+
+
+def test_a_stop_between_two_stages_says_how_to_resume(rlexp, toy, monkeypatch):
+    save = Loop.checkpoint
+
+    async def stop_while_saving(loop):
+        if loop.recorder.progress.step == 1 and not loop.stop.asked:
+            signal.raise_signal(signal.SIGTERM)
+        await save(loop)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Loop, "checkpoint", stop_while_saving)
+        done = rlexp(*toy, *SHRUNK, "stages=[{after:1,max_tokens:3}]", "trainer.steps=2")
+    assert "A new stage starts" in done.out and "saved at step 1. To continue: rlexp resume=run" in done.err
+    assert (done.status, rlexp("resume=run").status, summary()["steps"]) == (1, 0, 2)
 
 
 def test_a_stage_sets_the_token_limit_of_each_source_in_a_mix():

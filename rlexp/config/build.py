@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from rlexp.config import code, registry
 from rlexp.config.compose import merge
-from rlexp.core.errors import UserError, suggest
+from rlexp.core.errors import UserError, nearest, suggest
 
 T = TypeVar("T", bound=BaseModel)
 
@@ -81,9 +81,10 @@ def _is_schema(kind: Any) -> bool:
 
 
 def _advice(key: str, schema: type[BaseModel], path: list[str]) -> str:
-    nearest = suggest(key, [*schema.model_fields, *(registry.GROUPS if len(path) == 1 else ())])
+    known = [*schema.model_fields, *(registry.GROUPS if len(path) == 1 else ())]
+    advice = suggest(key, known)
     if path == ["env", "path"]:
-        return f"This environment reads no file. For your own rows, add env=dataset. {nearest}"
-    if len(path) == 2 and path[0] in ("backend", "sampler", "runtime", "sandbox") and nearest.startswith("Choose"):
-        return f"{nearest} If an experiment sets it for another {path[0]}, drop it with '~{'.'.join(path)}'."
-    return nearest
+        return f"This environment reads no file. For your own rows, add env=dataset. {advice}"
+    if len(path) == 2 and path[0] in ("backend", "sampler", "runtime", "sandbox") and not nearest(key, known):
+        return f"{advice} If an experiment sets it for another {path[0]}, drop it with '~{'.'.join(path)}'."
+    return advice

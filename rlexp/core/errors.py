@@ -80,11 +80,15 @@ def _users_line(error: BaseException) -> str:
     return ""
 
 
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word, sorted(known), n=1)), None)
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence with the nearest valid name, or with all of them when none is near."""
     names = sorted(known)
-    if near := difflib.get_close_matches(word, names, n=1):
-        return f"Did you mean {near[0]}?"
+    if near := nearest(word, names):
+        return f"Did you mean {near}?"
     if len(names) > MOST_LISTED:
         return f"None of the {len(names)} choices has a name like it."
     return f"Choose from: {', '.join(names)}." if names else "There is none to choose from."
