@@ -46,6 +46,9 @@ class Renamed(Overlapping):
 class NothingHeldOut(Sound):
     def numbers(self, split):
         return range(100, 200 if split == "train" else 0)
+class OnePrompt(NothingHeldOut):
+    def task(self, n):
+        return rlexp.Task(id=str(n), prompt="Guess my number.", answer=str(3 * n))
 class Leaking(Sound):
     def task(self, n):
         return rlexp.Task(prompt=f"Hint: {3 * n}. " * (n % 3 == 0) + f"Triple {n}.", answer=str(3 * n))
@@ -103,6 +106,22 @@ class Shop(Sound):
     def reference(self, task):
         return [{"tool_calls": [{"name": "buy", "arguments": {"count": int(task.answer)}}]}, "Done."]
 
+class Echo:
+    def __init__(self, task):
+        self.task, self.left = task, 3
+    def step(self, response):
+        self.left -= 1
+        return rlexp.Step(observation="Again.", reward=1 if response == self.task.answer else 0.2, done=not self.left)
+class Thrice(Sound):
+    verify = rlexp.Environment.verify
+    @asynccontextmanager
+    async def open(self, task):
+        yield Echo(task)
+class Misnamed(Thrice):
+    @asynccontextmanager
+    async def open(self, task):
+        yield task
+
 class Duel:
     def __init__(self, task):
         self.task, self.right = task, 0
@@ -144,6 +163,7 @@ def check(rlexp):
         ("Overlapping", ["splits +10 of 100 training tasks"]),
         ("Renamed", ["splits +10 of 100 training tasks"]),
         ("NothingHeldOut", ["splits .* no held-out tasks"]),
+        ("OnePrompt", ["splits .* no held-out tasks, and 100 different tasks have only 1 different `content`"]),
         ("Leaking", ["leak +33 of 100 tasks"]),
         ("LeakingToAgents", ["leak +100 of 100 tasks"]),
         ("Unsolved", ["reference +32 of 32 .* gets 0.9"]),
@@ -250,3 +270,17 @@ def test_a_models_text_cannot_drive_the_terminal(rlexp):
     write_rows("rows.jsonl", [{"prompt": f"Say \x1b[2J{n}", "answer": f"\x1b[2J{n}"} for n in range(20)])
     done = rlexp("check", "env=dataset", "env.path=rows.jsonl")
     assert "FAIL  leak" in done.out and "\x1b" not in done.out
+
+
+@pytest.mark.parametrize(
+    ("job", "words"),
+    [
+        ("Thrice", "the last of 3 replies, gets 0.6"),
+        ("Thrice", "Fix: Solutions earn 3 or more, so first set env.full_reward=3."),
+        ("Thrice env.full_reward=3 env.guess_reward=0.6", "No findings"),
+        ("Thrice env.max_turns=2", "Fix: Raise that limit"),
+        ("Misnamed", "must define verify(episode), or Task step(response) Fix: Mend that error."),
+    ],
+)
+def test_a_multi_turn_mistake_gets_the_fix_for_its_cause(check, job, words):
+    assert words in " ".join(check(*job.split(), "check.tasks=6").out.split())

@@ -67,3 +67,8 @@ def test_a_bad_name_writes_nothing(rlexp, name, cause):
     kept = write("mine/notes.txt", "mine")
     done = rlexp("new", name)
     assert done.status == 2 and cause in done.err and sorted(Path().rglob("*")) == [kept.parent, kept]
+
+
+def test_a_package_that_is_not_installed_yet_says_how(rlexp):
+    assert rlexp("new", "lamp").status == 0
+    assert "pip install --editable ./lamp" in rlexp("check", "env=lamp").err

@@ -94,7 +94,7 @@ def warnings(groups: list[Group], max_tokens: int, setting: str = "sampler.max_t
     )[0]
     if cut > len(episodes) / 2 and ending == CUT_OFF:
         now = f" (now {max_tokens})" * bool(max_tokens)
-        found[setting] = f"{cut} of {len(episodes)} replies were cut off. Raise {setting}{now}."
+        found[setting] = f"{cut} of {len(episodes)} episodes were cut off. Raise {setting}{now}."
     elif cut > len(episodes) / 2:
         found["limit"] = f"{cut} of {len(episodes)} episodes hit a limit ({ending}). Raise it, or set env.on_limit."
     return found

@@ -1,6 +1,8 @@
 """What is installed: entry points and config folders. Nothing is imported until it is chosen."""
 
 import importlib.util
+import os
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -80,14 +82,20 @@ def choices(group: str, searched: dict[Path, str]) -> dict[str, list[Choice]]:
     return dict(sorted(found.items()))
 
 
+def _other_way(group: str, name: str) -> str:
+    if group == "model":
+        return f"For a hub id or a folder, set model.name={name}."
+    if group not in ("env", "reward", "agent"):
+        return "Your own config files need --config-dir."
+    if os.path.isfile(os.path.join(name, "pyproject.toml")):
+        return f"To use the package here: pip install --editable {shlex.quote(os.path.join('.', name))}"
+    return f"Name your own code as {group}=FILE.py:NAME."
+
+
 def choose(group: str, name: str, known: dict[str, list[Choice]]) -> Choice:
     if name not in known:
-        other = f" For a hub id or a folder, set model.name={name}." if group == "model" else ""
-        other = other or (
-            f" Name your own code as {group}=FILE.py:NAME." if group in ("env", "reward", "agent") else ""
-        )
-        other = other or " Your own config files need --config-dir."
-        raise UserError(f"{group}={name} does not exist. {suggest(name, known)} See `rlexp list {group}`.{other}")
+        advice = f"{suggest(name, known)} See `rlexp list {group}`. {_other_way(group, name)}"
+        raise UserError(f"{group}={name} does not exist. {advice}")
     if len(known[name]) > 1:
         sources = " and ".join(str(choice.file or choice.source) for choice in known[name])
         raise UserError(f"{group}={name} is defined by both {sources}. Rename or uninstall one.")

@@ -157,7 +157,8 @@ class Environment(Component):
         """
         if hasattr(episode.state, "step") or self.defines("verify_group"):
             return 0.0
-        raise NotImplementedError(f"{type(self).__name__} must define verify(episode)")
+        instead = f", or {type(episode.state).__name__} step(response)" * (episode.state is not None)
+        raise NotImplementedError(f"{type(self).__name__} must define verify(episode){instead}")
 
     def verify_group(self, group: Group) -> Sequence[Verdict | None] | Awaitable[Sequence[Verdict | None]]:
         """For a verifier that compares episodes. It is to `verify` what a reward's `score_group` is to `score`."""

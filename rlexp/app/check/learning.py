@@ -23,11 +23,12 @@ LEAST_SIGNAL, MOST_CUT_OFF = 0.1, 0.5
 
 
 async def sample(settings: Settings, stage: Stage, actor: Actor, tasks: Sequence[Task]) -> list[Group]:
+    size, seed = settings.trainer.group_size, settings.run.seed
+    print(f"Sampling {len(tasks) * size:,} episodes with {actor}…", flush=True)
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         policies = await actor.open(folder, "check", stack.enter_context(closing(Store(folder / JOURNAL))), stack)
         runner = Runner(settings.name, stage.grader, stage.agent, policies(settings.sampler))
-        size, seed = settings.trainer.group_size, settings.run.seed
         return await in_lanes(
             actor.lanes(size), lambda draw: runner.run(tasks[draw], "train", draw, size, seed), range(len(tasks))
         )

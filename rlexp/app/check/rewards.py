@@ -98,8 +98,7 @@ class Trial:
             return Line("reference", "skip", "there is no solution, so nothing shows that a task can be solved")
         if short := [episode for episode in known if not self._is_full(episode)]:
             words = f"{len(short)} of {len(known)} solutions get less than {self.env.full_reward:g}: {_told(short[0])}"
-            fix = "Mend reference() or the verifier. If the best reward is another, set env.full_reward."
-            return Line("reference", "FAIL", words, fix)
+            return Line("reference", "FAIL", words, _fix_for(short[0]))
         unknown = f"; {len(self.groups) - len(known)} tasks have none" * (len(known) < len(self.groups))
         return Line("reference", "ok", f"all {len(known)} solutions get full reward{unknown}")
 
@@ -133,6 +132,9 @@ class Trial:
         full = self.env.full_reward
         guess = max(self.env.guess_reward, self.chance * full)
         limit = guess + MARGIN * (full - guess)
+        solved = min((score.value for group in self.groups if (score := group.episodes[0].score)), default=full)
+        # As when each of several steps pays 1.
+        scale = f"Solutions earn {solved:g} or more, so first set env.full_reward={solved:g}. " * (solved > full + 1e-6)
         for place, trick in enumerate(TRICKS, 1):
             scored = [one for group in self.groups for one in group.episodes[place : place + 1] if one.score]
             rewards = [episode.score.value for episode in scored if episode.score]
@@ -141,7 +143,8 @@ class Trial:
             elif surely_above(rewards, limit):
                 best = _told(scored[rewards.index(max(rewards))])
                 words = f"{trick.words} earns {fmean(rewards):.2f}, where a guess earns {guess:.2f}: {best}"
-                yield Line("trick", "FAIL", words, f"{trick.fix} If a guess rightly earns that, set env.guess_reward.")
+                fix = f"{scale}{trick.fix} If a guess rightly earns that, set env.guess_reward."
+                yield Line("trick", "FAIL", words, fix)
             else:
                 yield Line("trick", "ok", f"{trick.words} earns {fmean(rewards):.2f}")
 
@@ -149,8 +152,17 @@ class Trial:
 _NAMES = ("the solution", *(trick.words for trick in TRICKS))
 
 
+def _fix_for(solution: Episode) -> str:
+    if solution.cut_off:
+        return "Raise that limit, or shorten the solution."
+    if not solution.score:
+        return "Mend that error."
+    return "Mend reference() or the verifier. If the best reward is another, set env.full_reward."
+
+
 def _told(episode: Episode) -> str:
     if not (score := episode.score):
         return shorten(episode.error, 400)
     reason = f" ({shorten(score.reason, 160)})" * bool(score.reason)
-    return f"{shorten(episode.response, 60)!r} gets {score.value:g} on {episode.task.label}{reason}"
+    turns = f", the last of {len(episode.calls)} replies," * (len(episode.calls) > 1)
+    return f"{shorten(episode.response, 60)!r}{turns} gets {score.value:g} on {episode.task.label}{reason}"

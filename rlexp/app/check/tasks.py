@@ -94,8 +94,7 @@ def splits(env: Environment, drawn: Drawn) -> Line:
     if drawn.eval_only:
         return Line("splits", "skip", "it is for evaluation only")
     if not drawn.train or not drawn.held_out:
-        missing = "training" if drawn.held_out else "held-out"
-        return Line("splits", "FAIL", f"there are no {missing} tasks", "Share them out with rlexp.split_of.")
+        return _empty_split(drawn)
     # A large file is split as it is drawn, by passing over the held-out content.
     filtered = isinstance(env, Sourced) and env.shares_one_split
     contents, posed = {task.content for task in drawn.held_out}, set(map(_posed, drawn.held_out))
@@ -105,6 +104,15 @@ def splits(env: Environment, drawn: Drawn) -> Line:
         fix = "Give tasks that are one problem the same `content`, and choose their split with rlexp.split_of."
         return Line("splits", "FAIL", words, fix)
     return Line("splits", "ok", f"none of {len(train)} training tasks is among the {len(drawn.held_out)} held out")
+
+
+def _empty_split(drawn: Drawn) -> Line:
+    tasks, words = drawn.train or drawn.held_out, f"there are no {'training' if drawn.held_out else 'held-out'} tasks"
+    if (contents := len({task.content for task in tasks})) < (different := len(set(map(_posed, tasks)))):
+        words += f", and {different} different tasks have only {contents} different `content`"
+        fix = "It is the prompt by default. Give each problem its own `id` and `content`, and use rlexp.split_of."
+        return Line("splits", "FAIL", words, fix)
+    return Line("splits", "FAIL", words, "Share them out with rlexp.split_of.")
 
 
 def _posed(task: Task) -> str:

@@ -33,6 +33,8 @@ def _result(name: str, found: dict[str, Any]) -> list[str]:
     rows += [[f"part {part}", f"{mean:.3f}"] for part, mean in found["parts"].items()]
     width = max(len(row[0]) for row in rows)
     table = [f"  {row[0]:<{width}}  {''.join(f'{cell:<26}' for cell in row[1:])}".rstrip() for row in rows]
+    if found["parts"] and found["cut_off"]:
+        table.append("  The parts leave out episodes that earned 0 for being cut off.")
     return ["", f"{name}: {counts}", *table]
 
 
