@@ -236,7 +236,7 @@ def test_with_a_model_it_says_whether_that_would_learn(check, reply, expected):
         done = check(
             "Sound", "check.tasks=4", "sampler=openai", f"sampler.base_url={server.url}", "sampler.concurrency=32"
         )
-    assert re.search(expected, done.out), done.out
+    assert re.search(expected, done.out) and done.out.startswith("Sampling 32 episodes"), done.out
 
 
 def shipped():

@@ -81,6 +81,11 @@ def sweep():
     return "sweep"
 
 
+def test_seeds_alone_have_no_columns_for_a_difference(compare, sweep):
+    alone, both = compare("sweep/0", "sweep/1").out, compare(sweep).out
+    assert [("difference" in out, "paired" in out, "seed sd" in out) for out in (alone, both)] == [(0, 0, 1), (1, 1, 1)]
+
+
 def test_a_sweep_is_paired_by_task_and_averaged_over_seeds(compare, sweep):
     before = snapshot(Path(sweep))
     out = compare(sweep, "sweep/0").out

@@ -25,7 +25,9 @@ NOT_RUN = {
     r"oslo\.csv|questions\.csv": "it needs the reader's own station or database",
     r"sandbox=apptainer": "it pulls an image",
     r"models\.teacher\.base_url": "it needs a server with the teacher",
-    r"doubling|model=smollm2-135m$": "it needs the real model, or the page's pip install: test_new.py has both",
+    r"^resume=": "it needs a run that was stopped",
+    r"model=smollm2-135m$": "it needs the real model",
+    r"doubling": "test_new.py follows that page, with its pip install",
 }
 SMALL = {
     "train": "trainer.steps=1 trainer.tasks_per_step=2 trainer.group_size=2 eval.tasks=2 sampler.max_tokens=8",
@@ -102,7 +104,7 @@ def write_readers_code(page):
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory, offline, lean_installed):
+def model(tmp_path_factory, offline, bubblewrap):
     folder = make_model(tmp_path_factory.mktemp("manual"), max_position_embeddings=8192)
     write(f"{folder}/chat_template.jinja", TEMPLATE + "{% if enable_thinking is false %} {% endif %}")  # as Qwen3's
     return folder
@@ -120,10 +122,10 @@ def earlier_runs(model):
 
 
 def shrunk(words, model, url):
-    """Only the sizes, the models and the servers' addresses change."""
+    """With the tests' model and server in place of the reader's, and the overrides of `SMALL`."""
     command = words[0] if words and re.fullmatch(r"[a-z]+", words[0]) else "train"
     words = [re.sub(r"base_url=.*", f"base_url={url}", word.replace("=MODEL", f"={model}")) for word in words]
-    if command not in SMALL or any(word.startswith("resume=") for word in words):
+    if command not in SMALL:
         return words
     trained = re.search(r"model\.name=(outputs/RUN|warm|NAME)", " ".join(words))
     sizes = [size for size in SMALL[command].split() if "trainer=sft" not in words or "group_size" not in size]
@@ -140,7 +142,9 @@ def verdict(body):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)], ids=name_of)
-def test_a_pages_commands_run(rlexp, model, earlier_runs, page, monkeypatch):
+def test_a_pages_commands_run(rlexp, model, earlier_runs, page, monkeypatch, request):
+    if any("env=lean" in words for words in runnable(page)):
+        request.getfixturevalue("lean_installed")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)  # an activated environment
     write_readers_data()

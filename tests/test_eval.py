@@ -46,6 +46,12 @@ def asked(body):
     return body["messages"][-1]["content"]
 
 
+def test_parts_say_that_they_leave_out_a_forfeit(rlexp):
+    with StandIn(lambda body: completion("yes", asked(body))) as server:
+        done = rlexp("eval", *job(server, ["stop", "length"], "reward=weighted", "reward.terms.verifier.weight=1"))
+    assert "part verifier  1.000\n  The parts leave out episodes that earned 0" in done.out, done.out + done.err
+
+
 def test_a_troubled_server_gives_the_right_totals(rlexp):
     tries = Counter()
     troubles = {

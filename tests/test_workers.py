@@ -40,7 +40,7 @@ REWARD = """
             return any(letter.isdigit() for letter in episode.response)
 """
 WARNING = """
-    import logging, rlexp
+    import asyncio, logging, rlexp
 
     class Digits(rlexp.Reward):
         _scored: bool = False
@@ -53,6 +53,7 @@ WARNING = """
         async def teardown(self):
             if self._scored:
                 logging.getLogger("rlexp").warning("after scoring")
+                await asyncio.sleep(1.5)  # longer than a beat
 """
 NODES = """
     import sys

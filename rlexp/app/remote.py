@@ -52,6 +52,7 @@ class RolloutWorker(Relay):
 
     async def close(self) -> list[str]:
         """Returns its last warnings."""
+        self.hang_up()
         await self._stack.aclose()
         return warnings.hand_over()
 

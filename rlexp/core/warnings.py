@@ -71,5 +71,6 @@ def hand_over() -> list[str]:
 
 
 def keep(lines: list[str]) -> None:
-    _lines.unsaved.extend(lines)
-    _lines.flush()
+    with _lines.lock:  # type: ignore[union-attr]
+        _lines.unsaved.extend(lines)
+        _lines.flush()

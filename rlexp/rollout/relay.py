@@ -26,6 +26,7 @@ class Relay:
         self._asked: list[Asked] = []
         self._arrived = asyncio.Event()
         self._waiting: dict[int, asyncio.Future[Completion]] = {}
+        self._heard = True
 
     async def sample(self, request: Request) -> Completion:
         number = next(self._numbers)
@@ -49,7 +50,11 @@ class Relay:
             await asyncio.wait_for(self._arrived.wait(), BEAT_SECONDS)
         self._arrived.clear()
         asked, self._asked = self._asked, []
-        return asked, warnings.hand_over()
+        return asked, warnings.hand_over() if self._heard else []
+
+    def hang_up(self) -> None:
+        """The driver reads no more, though its last call of `requests` may still be waiting here."""
+        self._heard = False
 
     async def deliver(self, outcomes: list[tuple[int, Completion | Fault]]) -> None:
         for number, outcome in outcomes:

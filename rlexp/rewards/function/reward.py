@@ -94,7 +94,8 @@ class FunctionReward(Reward):
         except (Fault, TypeError) as error:
             got_text = self._style == "trl" and styles.as_text(group.episodes[0].task, self.form)
             if got_text and TEXT_INDEXED in (cause := describe(error)):
-                raise Fault(f"{cause}. It got text: if it reads messages, give it the option form=messages.") from error
+                fix = "If it reads messages, set reward.form=messages, or for a term reward.terms.NAME.form=messages."
+                raise Fault(f"{cause}. It got text. {fix}") from error
             raise
         if isinstance(results, str | dict) or not hasattr(results, "__len__"):
             raise Fault(f"it returned {shorten(repr(results))}, not a list with a score for each completion")
