@@ -43,6 +43,7 @@ WARNING = """
     import asyncio, logging, rlexp
 
     class Digits(rlexp.Reward):
+        hangs: bool = False
         _scored: bool = False
 
         async def score(self, episode):
@@ -53,7 +54,8 @@ WARNING = """
         async def teardown(self):
             if self._scored:
                 logging.getLogger("rlexp").warning("after scoring")
-                await asyncio.sleep(1.5)  # longer than a beat
+                await asyncio.sleep(600 if self.hangs else 1.5)  # longer than a beat
+                raise OSError("still mounted")
 """
 NODES = """
     import sys
@@ -108,6 +110,14 @@ def test_a_workers_warnings_are_saved(rlexp, job):
     assert rlexp(*job, "runtime.workers=1", "trainer.steps=1", "eval.tasks=0").status == 0
     saved = Path("run/logs/warnings.log").read_text()
     assert (saved.count("while scoring"), saved.count("after scoring")) == (len(lines("run/episodes/train.jsonl")), 1)
+    assert "teardown failed: OSError: still mounted" in saved
+
+
+def test_a_teardown_that_hangs_in_a_worker_is_cut_short_and_reported(rlexp, job, monkeypatch):
+    monkeypatch.setattr("rlexp.rollout.workers.CLOSE_SECONDS", 0.5)
+    write("grade.py", WARNING)
+    assert rlexp(*job, "reward.hangs=true", "runtime.workers=1", "trainer.steps=1", "eval.tasks=0").status == 0
+    assert "teardown of rollout worker 0 was cut short" in Path("run/logs/warnings.log").read_text()
 
 
 def test_a_task_that_kills_every_worker_is_an_error_and_the_run_goes_on(rlexp, job):

@@ -41,12 +41,16 @@ class Workers:
 
     async def close(self) -> None:
         await cancel(self._keepers)
-        with suppress(TimeoutError):  # the environments' teardown; the runtime then ends the processes
-            async with asyncio.timeout(CLOSE_SECONDS):
-                await asyncio.gather(*map(self._close, self._up), return_exceptions=True)
+        await gather(map(self._close, self._up))
 
     async def _close(self, worker: Worker) -> None:
-        warnings.keep(await worker.call("close"))
+        """The environments' teardown. The runtime then ends the process."""
+        try:
+            warnings.keep(await asyncio.wait_for(worker.call("close"), CLOSE_SECONDS))
+        except TimeoutError:
+            log.warning("The teardown of %s was cut short after %g s.", worker.name, CLOSE_SECONDS)
+        except Fault as fault:
+            log.warning("The teardown of %s did not finish: %s", worker.name, fault)
 
     async def run(self, *arguments: Any) -> Group:
         """Raises `Lost` if every try lost its worker."""
