@@ -236,7 +236,8 @@ def test_with_a_model_it_says_whether_that_would_learn(check, reply, expected):
         done = check(
             "Sound", "check.tasks=4", "sampler=openai", f"sampler.base_url={server.url}", "sampler.concurrency=32"
         )
-    assert re.search(expected, done.out) and done.out.startswith("Sampling 32 episodes"), done.out
+    at_once, sampled = done.out.split("Sampling 32 episodes")
+    assert "ok    reference" in at_once and re.search(expected, sampled), done.out
 
 
 def shipped():

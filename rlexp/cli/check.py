@@ -19,10 +19,7 @@ def run(arguments: Namespace) -> None:
         settings = load_settings(overrides, arguments.config_dir, "check")
         if arguments.cfg:
             return print(as_yaml(settings), end="")
-        report = asyncio.run(audit(settings))
-        if len(jobs) > 1:
-            report.name = " ".join(overrides)
-        print(report, flush=True)
+        report = asyncio.run(audit(settings, " ".join(overrides) if len(jobs) > 1 else ""))
         unsound += [report.name] * bool(report.findings)
     if unsound:
         raise Fault(f"The check failed for {'; '.join(unsound)}.")

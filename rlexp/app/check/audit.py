@@ -21,12 +21,12 @@ def assert_sound(*overrides: str) -> None:
     """`rlexp check` for a test: it takes the same overrides, and fails with the report if there is a finding."""
     __tracebackhide__ = True
     report = asyncio.run(audit(load_settings(overrides, command="check")))
-    print(report)
     if report.findings:
         raise AssertionError(str(report))
 
 
-async def audit(settings: Settings) -> Report:
+async def audit(settings: Settings, name: str = "") -> Report:
+    """Prints the report. What needs no model comes first, as sampling can take minutes."""
     env, options = settings.env, settings.run.check
     if not settings.agent.calls_model:
         raise UserError("`rlexp check` plays the solutions itself. Leave out agent.")
@@ -40,10 +40,15 @@ async def audit(settings: Settings) -> Report:
         await check_agent(stage, tasks[0], may_open=False)
         trial = await Trial.run(settings, stage, open_gateway(settings, stack), tasks)
         lines += [trial.reference(), trial.finite(), trial.repeatable(), *trial.tricks(), _speed(drawn, trial)]
+        report = Report(name or f"env={settings.name}" + f", with {actor}" * options.model, lines)
+        print(report.name, *lines, sep="\n", flush=True)
         if options.model:
             groups = await learning.sample(settings, stage, actor, (drawn.train or tasks)[: options.tasks])
-            lines += learning.findings(settings, groups)
-    return Report(f"env={settings.name}" + f", with {actor}" * options.model, lines)
+            for line in learning.findings(settings, groups):
+                report.lines.append(line)
+                print(line)
+    print(report.verdict, flush=True)
+    return report
 
 
 def _speed(drawn: Drawn, trial: Trial) -> Line:

@@ -30,10 +30,14 @@ class Report:
     def findings(self) -> list[Line]:
         return [line for line in self.lines if line.outcome == "FAIL"]
 
-    def __str__(self) -> str:
+    @property
+    def verdict(self) -> str:
         count, skipped = len(self.findings), sum(line.outcome == "skip" for line in self.lines)
-        verdict = f"{count} finding{'s' * (count > 1)}" if count else "No findings"
-        return "\n".join([self.name, *map(str, self.lines), verdict + f"; {skipped} not checked" * bool(skipped) + "."])
+        found = f"{count} finding{'s' * (count > 1)}" if count else "No findings"
+        return found + f"; {skipped} not checked" * bool(skipped) + "."
+
+    def __str__(self) -> str:
+        return "\n".join([self.name, *map(str, self.lines), self.verdict])
 
 
 def surely_above(values: Sequence[float], limit: float) -> bool:
