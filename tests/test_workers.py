@@ -110,14 +110,18 @@ def test_a_workers_warnings_are_saved(rlexp, job):
     assert rlexp(*job, "runtime.workers=1", "trainer.steps=1", "eval.tasks=0").status == 0
     saved = Path("run/logs/warnings.log").read_text()
     assert (saved.count("while scoring"), saved.count("after scoring")) == (len(lines("run/episodes/train.jsonl")), 1)
-    assert "teardown failed: OSError: still mounted" in saved
+    assert "teardown of Digits failed: OSError: still mounted" in saved
 
 
-def test_a_teardown_that_hangs_in_a_worker_is_cut_short_and_reported(rlexp, job, monkeypatch):
-    monkeypatch.setattr("rlexp.rollout.workers.CLOSE_SECONDS", 0.5)
+@pytest.mark.parametrize(
+    ("workers", "limit", "whose"),
+    [(0, "app.wiring.TEARDOWN_SECONDS", "Digits"), (1, "rollout.workers.CLOSE_SECONDS", "rollout worker 0")],
+)
+def test_a_teardown_that_hangs_is_cut_short_and_reported(rlexp, job, monkeypatch, workers, limit, whose):
+    monkeypatch.setattr(f"rlexp.{limit}", 0.5)
     write("grade.py", WARNING)
-    assert rlexp(*job, "reward.hangs=true", "runtime.workers=1", "trainer.steps=1", "eval.tasks=0").status == 0
-    assert "teardown of rollout worker 0 was cut short" in Path("run/logs/warnings.log").read_text()
+    assert rlexp(*job, "reward.hangs=true", f"runtime.workers={workers}", "trainer.steps=1", "eval.tasks=0").status == 0
+    assert f"teardown of {whose} was cut short" in Path("run/logs/warnings.log").read_text()
 
 
 def test_a_task_that_kills_every_worker_is_an_error_and_the_run_goes_on(rlexp, job):

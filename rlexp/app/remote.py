@@ -10,7 +10,6 @@ from rlexp.app.wiring import Runners, make_runners, open_stages
 from rlexp.config.compose import Tree
 from rlexp.core import warnings
 from rlexp.core.components import Clock
-from rlexp.core.errors import describe
 from rlexp.core.models import Samples
 from rlexp.core.placement import Cluster, Worker
 from rlexp.core.records import Group, Split, Task
@@ -54,10 +53,7 @@ class RolloutWorker(Relay):
     async def close(self) -> list[str]:
         """Returns its last warnings."""
         self.hang_up()
-        try:
-            await self._stack.aclose()
-        except Exception as error:  # raised, it would take the warnings with it
-            warnings.log.warning("A rollout worker's teardown failed: %s", describe(error))
+        await self._stack.aclose()
         return warnings.hand_over()
 
 

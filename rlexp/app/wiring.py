@@ -1,5 +1,7 @@
 """Starts and stops the components that a command needs."""
 
+import asyncio
+import logging
 from collections.abc import AsyncIterator, Collection, Iterable
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
@@ -7,7 +9,7 @@ from dataclasses import dataclass
 from rlexp.app.eval_envs import EvalEnv
 from rlexp.app.settings import Settings
 from rlexp.app.sources import Trained
-from rlexp.core.components import Agent, Clock, Environment, Resources, Reward, offers_of
+from rlexp.core.components import Agent, Clock, Component, Environment, Resources, Reward, offers_of
 from rlexp.core.errors import Fault, UserError, at, describe
 from rlexp.core.models import Samples
 from rlexp.core.records import Split, Task
@@ -18,6 +20,9 @@ from rlexp.rollout.token_policy import Models
 from rlexp.sampling.chat import ChatFormat
 from rlexp.sampling.settings import SamplerSettings
 
+log = logging.getLogger(__name__)
+
+TEARDOWN_SECONDS = 40
 # By environment and split.
 Runners = dict[tuple[str, Split], Runs]
 
@@ -44,9 +49,20 @@ async def open_grader(
         stack.push_async_callback(settings.sandbox.close)
         stack.push_async_callback(settings.models.close)
         for component in filter(None, (env, reward, agent)):
-            stack.push_async_callback(component.teardown)
+            stack.push_async_callback(_tear_down, component)
             await component.setup(resources)
         yield Grader(env, reward, agent.concurrency if agent else None, settings.models)
+
+
+async def _tear_down(component: Component) -> None:
+    """Only warns: the work is saved by now, and an error here would hide why the command ended."""
+    limit, name = asyncio.timeout(TEARDOWN_SECONDS), type(component).__name__
+    try:
+        async with limit:
+            await component.teardown()
+    except Exception as error:
+        how = f"was cut short after {TEARDOWN_SECONDS:g} s." if limit.expired() else f"failed: {describe(error)}"
+        log.warning("The teardown of %s %s", name, how)
 
 
 async def check_tasks(env: Environment, reward: Reward, tasks: Iterable[Task]) -> None:

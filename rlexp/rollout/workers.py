@@ -18,7 +18,7 @@ from rlexp.rollout.runner import new_group
 
 log = logging.getLogger(__name__)
 
-CANCEL_SECONDS, CLOSE_SECONDS = 2, 20
+CANCEL_SECONDS, CLOSE_SECONDS = 2, 60
 Job = Callable[[Worker], Awaitable[None]]
 
 
@@ -49,8 +49,8 @@ class Workers:
             warnings.keep(await asyncio.wait_for(worker.call("close"), CLOSE_SECONDS))
         except TimeoutError:
             log.warning("The teardown of %s was cut short after %g s.", worker.name, CLOSE_SECONDS)
-        except Fault as fault:
-            log.warning("The teardown of %s did not finish: %s", worker.name, fault)
+        except Exception as error:  # raised, it would hide why the run ended
+            log.warning("The teardown of %s did not finish: %s", worker.name, describe(error))
 
     async def run(self, *arguments: Any) -> Group:
         """Raises `Lost` if every try lost its worker."""

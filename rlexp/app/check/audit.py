@@ -46,7 +46,7 @@ async def audit(settings: Settings, name: str = "") -> Report:
             groups = await learning.sample(settings, stage, actor, (drawn.train or tasks)[: options.tasks])
             for line in learning.findings(settings, groups):
                 report.lines.append(line)
-                print(line)
+                print(line, flush=True)
     print(report.verdict, flush=True)
     return report
 

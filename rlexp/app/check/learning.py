@@ -24,7 +24,7 @@ LEAST_SIGNAL, MOST_CUT_OFF = 0.1, 0.5
 
 async def sample(settings: Settings, stage: Stage, actor: Actor, tasks: Sequence[Task]) -> list[Group]:
     size, seed = settings.trainer.group_size, settings.run.seed
-    print(f"Sampling {len(tasks) * size:,} episodes…", flush=True)
+    print(f"Sampling {len(tasks) * size:,} episodes with {actor}…", flush=True)
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         policies = await actor.open(folder, "check", stack.enter_context(closing(Store(folder / JOURNAL))), stack)
