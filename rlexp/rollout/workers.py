@@ -18,7 +18,9 @@ from rlexp.rollout.runner import new_group
 
 log = logging.getLogger(__name__)
 
-CANCEL_SECONDS, CLOSE_SECONDS = 2, 60
+CANCEL_SECONDS = 2
+# Longer than one teardown may take, so that a worker can still report which one hung.
+CLOSE_SECONDS = 60
 Job = Callable[[Worker], Awaitable[None]]
 
 
