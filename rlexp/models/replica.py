@@ -19,17 +19,21 @@ from rlexp.models.settings import LocalOptions
 TO_LOWER = "the size of the model, or use sampler=vllm"
 
 
-def load_frozen(model: Model, bf16: bool, gpu: bool) -> Any:
+def load_weights(model: Model, dtype: torch.dtype, **options: Any) -> Any:
+    """On the CPU, with any adapter merged into them."""
     from transformers import AutoModelForCausalLM
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    dtype = torch.bfloat16 if bf16 else torch.float32
     model = merged(model)
     try:
-        loaded = AutoModelForCausalLM.from_pretrained(model.name, dtype=dtype, **model.hub_options)
-    except (OSError, ValueError, ImportError) as error:
+        return AutoModelForCausalLM.from_pretrained(model.name, dtype=dtype, **model.hub_options | options)
+    except (OSError, ValueError, TypeError, ImportError) as error:
         raise unloadable(model, error) from error
+
+
+def load_frozen(model: Model, bf16: bool, gpu: bool) -> Any:
+    loaded = load_weights(model, torch.bfloat16 if bf16 else torch.float32)
     return loaded.to("cuda" if gpu and torch.cuda.is_available() else "cpu")
 
 

@@ -7,8 +7,8 @@ from rlexp.config.grammar import apply, key_of
 from rlexp.config.tree import Tree
 from rlexp.core.errors import UserError, at
 from rlexp.plan.compose import compose
+from rlexp.plan.entries import PARTS, as_if_alone, compose_mix, eval_entries, limit_of
 from rlexp.plan.options import Command
-from rlexp.plan.sources import PARTS, as_if_alone, compose_mix, eval_entries, limit_of
 from rlexp.runs.folder import read_config
 from rlexp.runs.trained_on import run_of
 

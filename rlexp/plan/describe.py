@@ -19,8 +19,8 @@ from rlexp.plan.plan import Plan
 from rlexp.plan.rules import DerivedValue, smallest_gain
 from rlexp.plan.settings import PER_COMMAND, Settings
 from rlexp.rollout.mix import shares_of
+from rlexp.rollout.source_spec import SourceSpec
 from rlexp.rollout.sources import Source
-from rlexp.rollout.spec import SourceSpec
 from rlexp.runs.trained_on import unseen
 
 WIDTH = 110

@@ -8,7 +8,7 @@ from itertools import islice, takewhile
 from statistics import fmean
 
 from rlexp.core.errors import UserError, at
-from rlexp.core.placement import gpu_bytes, memory_bytes
+from rlexp.core.machine import gpu_bytes, memory_bytes
 from rlexp.core.records import THINKING, Episode, Group, Score, Task, content_text
 from rlexp.core.waiting import gather
 from rlexp.models.adapters import holder_of
@@ -23,7 +23,7 @@ from rlexp.rewards.verifier import Verifier
 from rlexp.rollout.demonstrator import Demonstrator
 from rlexp.rollout.grader import Grader
 from rlexp.rollout.opening import OpenSource
-from rlexp.rollout.spec import SourceSpec
+from rlexp.rollout.source_spec import SourceSpec
 from rlexp.rollout.tasks import Tasks
 from rlexp.runs.trained_on import unseen
 

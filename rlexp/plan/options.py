@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field
 from rlexp.core.options import Derived, GroupSize, Options
 from rlexp.envs.retrieval.settings import Retrieval
 from rlexp.rollout.mix import MixSettings
-from rlexp.rollout.spec import Sampling
+from rlexp.rollout.source_spec import EvalOptions
 from rlexp.serving.settings import GatewaySettings, Serve
 
 Command = Literal["train", "score", "eval", "rollout", "datagen", "check", "serve"]
@@ -16,9 +16,10 @@ Command = Literal["train", "score", "eval", "rollout", "datagen", "check", "serv
 SAMPLING = ("eval", "rollout", "datagen")
 
 
-class Eval(Sampling):
+class Eval(EvalOptions):
     every: Annotated[NonNegativeInt, Derived] = 20
     """Steps between evaluations. With 0, only before and after training."""
+    # `plan/entries.py` reads each entry, against `EvalOptions`.
     envs: list[dict[str, Any]] = []
     """Other environments to evaluate on, as in [gsm8k,{env:math,path:aime.jsonl,samples:8}]."""
     only_envs: bool = False

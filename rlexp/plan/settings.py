@@ -15,13 +15,13 @@ from rlexp.core.options import Options
 from rlexp.core.sandbox import Sandbox
 from rlexp.envs.remote import Remote
 from rlexp.models.settings import SamplerSettings
-from rlexp.plan import autos, consistency, paths, sources
+from rlexp.plan import autos, consistency, entries, paths
 from rlexp.plan.compose import resolve
 from rlexp.plan.options import RunOptions
-from rlexp.plan.site import SlurmSite
+from rlexp.plan.slurm_site import SlurmSite
 from rlexp.rollout.opening import Shared
 from rlexp.rollout.other_models import OtherModels, schema_of
-from rlexp.rollout.spec import SourceSpec
+from rlexp.rollout.source_spec import SourceSpec
 from rlexp.runtime.settings import Runtime
 from rlexp.training.backend import Backend, Job
 from rlexp.training.trainer import Trainer
@@ -68,7 +68,7 @@ class Settings:
 
     @property
     def name(self) -> str:
-        return sources.name_of(self.tree["env"])
+        return entries.name_of(self.tree["env"])
 
     @property
     def open(self) -> frozenset[str]:
@@ -170,7 +170,7 @@ def build(tree: Tree, own_folders: Sequence[Path] = ()) -> Settings:
     tree = with_defaults(RunOptions, {key: tree[key] for key in tree if key not in nodes}) | nodes
     schemas[""] = RunOptions
     tree = resolve(autos.pinned(tree, schemas))
-    sources.spell_out(tree, own_folders)
+    entries.spell_out(tree, own_folders)
     autos.open_eval_limits(tree)
     gives_ids = getattr(schemas["sampler"], "gives_ids", True)
     if isinstance(tree["models"], dict):
@@ -200,11 +200,11 @@ def _typed(given: Tree, schemas: autos.Schemas) -> Settings:
     run = parts["run"]
     trainer = parts["trainer"]
     consistency.check_command(tree, parts["sampler"].gives_ids, trainer)
-    trained = sources.trained_specs(tree, parts)
+    trained = entries.trained_specs(tree, parts)
     if run.command == "train":
         trained = list(map(trainer.source_for, trained))
     taken = [] if run.eval.only_envs else [spec.name for spec in trained]
-    others = sources.evaluated_specs(run, tree["agent"], parts["sampler"], taken)
+    others = entries.evaluated_specs(run, tree["agent"], parts["sampler"], taken)
     consistency.check_roles([spec.agent for spec in trained], [] if trainer.is_supervised else trainer.roles, run)
     models = OtherModels.of(run.models)
     settings = Settings(tree=given, schemas=schemas, sources=trained, eval_envs=others, models=models, **parts)

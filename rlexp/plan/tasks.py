@@ -15,7 +15,7 @@ from rlexp.plan.options import RunOptions
 from rlexp.rollout.diagnostics import TokenLimit
 from rlexp.rollout.evaluation import Evaluation
 from rlexp.rollout.opening import OpenSource
-from rlexp.rollout.spec import SourceSpec
+from rlexp.rollout.source_spec import SourceSpec
 from rlexp.rollout.tasks import MAX_HELD_OUT, Tasks, held_out_of, in_fair_order, training_size
 from rlexp.runs import trained_on
 
@@ -72,7 +72,7 @@ class RunTasks:
         """For `eval`, `rollout` and `datagen`."""
         is_blind = run.command == "datagen" or run.eval.include_trained
         tasks = cls(run.seed, set() if is_blind else trained_on.of_model(model), is_training=False)
-        for spec in (spec for spec in specs if spec.sampling.tasks):
+        for spec in (spec for spec in specs if spec.eval_options.tasks):
             with spec.naming_it():
                 tasks.evaluable[spec.name] = _of_split(spec, run)
         return tasks
@@ -82,11 +82,11 @@ class RunTasks:
         return Tasks(spec.env, FIXED_SEED, self.reserved, self.evaluable[spec.name])
 
     def evaluations(self, specs: Sequence[SourceSpec]) -> list[Evaluation]:
-        return [self._evaluation(spec) for spec in specs if spec.sampling.tasks]
+        return [self._evaluation(spec) for spec in specs if spec.eval_options.tasks]
 
     def _evaluation(self, spec: SourceSpec) -> Evaluation:
         offered = self.evaluable[spec.name]
-        is_train = spec.sampling.split == "train" and not self.is_training
+        is_train = spec.eval_options.split == "train" and not self.is_training
         unseen = offered if is_train else trained_on.unseen(offered, self.seen)
         with spec.naming_it():
             if not offered:
@@ -99,8 +99,8 @@ class RunTasks:
                 )
         return Evaluation(
             name=spec.name,
-            tasks=unseen[: spec.sampling.count],
-            samples=spec.sampling.samples,
+            tasks=unseen[: spec.eval_options.count],
+            samples=spec.eval_options.samples,
             seed=self.seed,
             limit=TokenLimit(spec.eval_sampler.max_tokens, _limit_key(spec)),
             split="train" if is_train else "eval",
@@ -111,7 +111,7 @@ class RunTasks:
     async def check(self, specs: Sequence[SourceSpec], draws: int = 0) -> None:
         """The evaluated tasks and the first so many training draws, against the reward. None is checked twice."""
         for spec in specs:
-            if spec.sampling.tasks:
+            if spec.eval_options.tasks:
                 await spec.check(self._unchecked(spec, self._evaluation(spec).tasks))
             with spec.naming_it():
                 drawn = self._unchecked(spec, self._first_drawn(spec, draws))
@@ -131,7 +131,7 @@ class RunTasks:
         """`may_open` opens an episode of each environment, where none will run to show a misfit."""
         for spec in specs:
             played = self._first_drawn(spec, 1) if spec.is_sampled else []
-            if played := played or (self._evaluation(spec).tasks if spec.sampling.tasks else []):
+            if played := played or (self._evaluation(spec).tasks if spec.eval_options.tasks else []):
                 with spec.naming_it():
                     await opened[spec.name].check_agent(played[0], may_open)
 
@@ -162,17 +162,17 @@ class RunTasks:
 def _limit_key(spec: SourceSpec) -> str:
     """The setting that limits its replies in an evaluation."""
     if not spec.place:
-        return "eval.max_tokens" if spec.sampling.max_tokens else LIMIT
+        return "eval.max_tokens" if spec.eval_options.max_tokens else LIMIT
     own = f"{spec.place}.max_tokens" if spec.share else f"{spec.name}'s max_tokens"
     return f"{own} or eval.max_tokens"
 
 
 def _of_split(spec: SourceSpec, run: RunOptions) -> list[Task]:
-    if spec.sampling.split == "all":
+    if spec.eval_options.split == "all":
         return in_fair_order(spec.env.all_tasks())
-    if spec.sampling.split == "held_out":
+    if spec.eval_options.split == "held_out":
         return held_out_of(spec.env)
-    count = spec.sampling.count
+    count = spec.eval_options.count
     key = "datagen.tasks" if run.command == "datagen" else "eval.tasks"
     size = count if count and count <= MAX_HELD_OUT else min(count or inf, training_size(spec.env))
     if size == inf:

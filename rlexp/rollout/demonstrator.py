@@ -8,7 +8,7 @@ from rlexp.core.records import THINKING, Call, Group, Message, Score, Split, Tas
 from rlexp.envs.demonstrations import Demonstrations
 from rlexp.models.chat import ChatFormat
 from rlexp.rollout.runner import Runs, new_group
-from rlexp.rollout.spec import SourceSpec
+from rlexp.rollout.source_spec import SourceSpec
 from rlexp.rollout.tasks import Tasks
 
 
@@ -26,7 +26,7 @@ class DemonstrationSpec(SourceSpec):
     def training_tasks(self, seed: int, held_out: list[Task], held_out_elsewhere: Sequence[Task]) -> Tasks:
         return Tasks(Demonstrations(self.env, self.data, [*held_out, *held_out_elsewhere]), seed)
 
-    def training_runner(self, sampling: Runs, chat: ChatFormat) -> Runs:
+    def training_runner(self, sampled: Runs, chat: ChatFormat) -> Runs:
         return Demonstrator(self.name, chat)
 
     def known_reply(self, task: Task) -> str:

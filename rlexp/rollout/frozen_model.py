@@ -12,8 +12,8 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from rlexp.core.chat_models import Reply, TooLong, Usage, cost_of
 from rlexp.core.components import Environment
 from rlexp.core.errors import Misconfigured, UserError
+from rlexp.core.machine import visible_gpus
 from rlexp.core.models import Model, TokenScorer, TokenScores, Weights
-from rlexp.core.placement import visible_gpus
 from rlexp.core.records import Message
 from rlexp.core.waiting import deadline, off_the_clock
 from rlexp.models.adapters import stamp

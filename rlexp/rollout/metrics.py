@@ -11,7 +11,7 @@ def episodes_of(groups: list[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group.episodes]
 
 
-def measures(episodes: list[Episode]) -> dict[str, float]:
+def episode_means(episodes: list[Episode]) -> dict[str, float]:
     """With no score there is no `reward/…` key at all, rather than a zero."""
     values: dict[str, list[float]] = defaultdict(list)
     charged = {charge.name for episode in episodes for charge in episode.ledger}
@@ -34,7 +34,7 @@ def measures(episodes: list[Episode]) -> dict[str, float]:
 
 def train_metrics(groups: list[Group]) -> dict[str, float]:
     episodes = episodes_of(groups)
-    metrics = measures(episodes)
+    metrics = episode_means(episodes)
     if rewards := [reward for group in groups for reward in group.rewards]:
         metrics["reward/std"] = pstdev(rewards)
     if sampled := [logprob for episode in episodes for call in episode.calls for logprob in call.logprobs]:

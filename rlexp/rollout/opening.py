@@ -15,7 +15,7 @@ from rlexp.rollout.grader import Grader
 from rlexp.rollout.other_models import OtherModels
 from rlexp.rollout.policy import Policies
 from rlexp.rollout.runner import Runner, Runs
-from rlexp.rollout.spec import SourceSpec
+from rlexp.rollout.source_spec import SourceSpec
 from rlexp.rollout.token_policy import TokenPolicies
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 
 from rlexp.core.records import Group, Score
-from rlexp.rollout.metrics import episodes_of, measures
+from rlexp.rollout.metrics import episode_means, episodes_of
 from rlexp.runs.folder import outcome
 from rlexp.runs.stats import estimate
 
@@ -70,17 +70,17 @@ def held_out_metrics(groups: list[Group], samples: int, threshold: float | None)
     """What a training run logs."""
     episodes = episodes_of(groups)
     tasks = [[Sample.of(outcome(e), threshold) for e in group.episodes if e.score] for group in groups if group.rewards]
-    metrics = {name.removesuffix("/mean"): value for name, value in measures(episodes).items()}
-    metrics |= {name: fmean(values) for name, values in by_task(tasks, samples).items()}
+    metrics = {name.removesuffix("/mean"): value for name, value in episode_means(episodes).items()}
+    metrics |= {name: fmean(values) for name, values in task_scores(tasks, samples).items()}
     return metrics | {"tasks": len(tasks), "unscored": sum(episode.score is None for episode in episodes)}
 
 
 def _scores(tasks: list[list[Sample]], samples: int) -> dict[str, Any]:
-    values = by_task([own for own in tasks if own], samples)
+    values = task_scores([own for own in tasks if own], samples)
     return {name: asdict(estimate(own)) for name, own in values.items() if own}
 
 
-def by_task(tasks: Sequence[list[Sample]], samples: int) -> dict[str, list[float]]:
+def task_scores(tasks: Sequence[list[Sample]], samples: int) -> dict[str, list[float]]:
     """Each score of each task, from its scored episodes. For a task with fewer than k, k is as many as it has."""
     values = {"reward": [fmean(sample.reward or 0 for sample in own) for own in tasks]}
     if all(sample.correct is not None for own in tasks for sample in own):

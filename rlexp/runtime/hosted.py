@@ -10,7 +10,8 @@ from typing import Any
 
 from rlexp.core import warnings
 from rlexp.core.errors import Fatal, Fault, UserError, describe
-from rlexp.core.placement import Lost, Place, cores
+from rlexp.core.machine import cores
+from rlexp.core.placement import Lost, Place
 
 PREPARE = "_prepare"
 START = "_start"

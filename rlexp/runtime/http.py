@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 MAX_BODY = 64 << 20
 CONNECT_SECONDS = 60
+# Before a second try. A model's endpoint and a service's client each bring their own.
 FIRST_PAUSE = 0.1
 
 

@@ -3,7 +3,8 @@
 import asyncio
 
 from rlexp.core.errors import UserError
-from rlexp.core.placement import Lost, Place, visible_gpus
+from rlexp.core.machine import visible_gpus
+from rlexp.core.placement import Lost, Place
 from rlexp.runtime.channel import WorkerEnded, WorkerProcess
 from rlexp.runtime.hosted import Host, Proxy
 

@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
 from rlexp.core.options import Derived
 from rlexp.rollout.demonstrator import DemonstrationSpec
-from rlexp.rollout.spec import SourceSpec
+from rlexp.rollout.source_spec import SourceSpec
 from rlexp.training.trainer import Trainer
 
 # The options that still mean something without rewards or sampling.

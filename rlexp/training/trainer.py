@@ -27,7 +27,7 @@ Schedule = Literal[
 ]  # fmt: skip
 
 if TYPE_CHECKING:
-    from rlexp.rollout.spec import SourceSpec
+    from rlexp.rollout.source_spec import SourceSpec
 
 
 class Trainer(Options):

@@ -1,7 +1,6 @@
 """A model's weights: loaded, given adapters, put in a checkpoint, and exported."""
 
 import hashlib
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,13 +9,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.utils import logging
 
 from rlexp.core.errors import UserError, shorten, suggest
-from rlexp.models.adapters import merged, with_adapter
-from rlexp.models.chat import load_tokenizer, unloadable
+from rlexp.models.adapters import with_adapter
+from rlexp.models.chat import load_tokenizer
+from rlexp.models.replica import load_weights
 from rlexp.training.backend import Job
 from rlexp.training.trainer import Trainer
 
@@ -28,12 +26,7 @@ def load_options(job: Job) -> dict[str, Any]:
 
 
 def load(job: Job, dtype: torch.dtype) -> Any:
-    logging.disable_progress_bar()
-    job = replace(job, model=merged(job.model))
-    try:
-        return AutoModelForCausalLM.from_pretrained(job.model.name, dtype=dtype, **load_options(job))
-    except (OSError, ValueError, TypeError, ImportError) as error:
-        raise unloadable(job.model, error) from error
+    return load_weights(job.model, dtype, **job.trainer.trl.get("model_init_kwargs", {}))
 
 
 def lora_config(model: Any, trainer: Trainer) -> LoraConfig | None:

@@ -27,8 +27,16 @@ class Digits(rlexp.Environment):
 '''
 # The benchmarks are many and alike, so a few stand for them in the quick tests.
 STANDING_IN = ("gsm8k", "mbpp", "bfcl", "hotpotqa", "mmmu")
+
+
+def marks_of(name, option):
+    if name not in STANDING_IN and entry(option):
+        return [pytest.mark.slow]
+    return [pytest.mark.outside] if option.source != "rlexp" or "reasoning_gym" in name else []
+
+
 SHIPPED = [
-    pytest.param(f"{group}={name}", marks=[pytest.mark.slow] * (name not in STANDING_IN and bool(entry(own[0]))))
+    pytest.param(f"{group}={name}", marks=marks_of(name, own[0]))
     for group in registry.GROUPS
     for name, own in registry.choices(group, registry.folders()).items()
 ]
@@ -141,9 +149,7 @@ def test_quick_commands_import_nothing_heavy(arguments):
     assert done.stdout.endswith("heavy:\n")
 
 
-@pytest.mark.parametrize(
-    "choice", [pytest.param(one, marks=pytest.mark.outside) if "reasoning_gym" in one else one for one in SHIPPED]
-)
+@pytest.mark.parametrize("choice", SHIPPED)
 def test_every_shipped_choice_composes_and_can_be_shown(rlexp, choice):
     assert rlexp("show", choice).status == 0
     refused = (

@@ -16,7 +16,7 @@ from rlexp.integrations.methods.loop import stops
 from rlexp.models.chat import ChatFormat
 from rlexp.models.endpoint.settings import Served
 from rlexp.plan.overrides import load_settings
-from rlexp.rollout.metrics import measures
+from rlexp.rollout.metrics import episode_means
 from rlexp.training.credit import Rollout, assign
 from rlexp.training.rows import make_rows
 from rlexp.training.trainer import Trainer
@@ -233,7 +233,7 @@ def test_the_router_searches_computes_and_has_an_expert_answer(tiny, bubblewrap)
     ]  # fmt: skip
     assert all(one.seconds > 0 for one in episode.ledger if one.name != "router")
     assert len(make_rows([group], Trainer(kl=0.1), 64)) == 2
-    metrics = measures([episode])
+    metrics = episode_means([episode])
     assert (metrics["ledger/uses/cheap"], metrics["ledger/dollars"]) == (2, pytest.approx(sum(own) + paid + 0.51))
 
 

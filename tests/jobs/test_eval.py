@@ -26,7 +26,7 @@ KEY = "an-unusual-key-of-no-known-shape"
 
 @pytest.fixture(autouse=True)
 def _quick_retries(monkeypatch):
-    monkeypatch.setattr(client, "FIRST_WAIT", 0.001)
+    monkeypatch.setattr(client, "FIRST_PAUSE", 0.001)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with StandIn(lambda body: Raw(404)) as nowhere:  # so that no test can reach the default address
         monkeypatch.setenv("OPENAI_BASE_URL", nowhere.url)
@@ -243,7 +243,7 @@ def test_a_list_scores_each_as_if_alone(rlexp):
     assert found == {"arithmetic": (3, 0), "own": (5, 1)}
     assert Counter(body["max_tokens"] for body in server.requests) == {12: 3, 512: 5}
     entry = load_settings(["env=harbor", "eval.envs=[countdown]", "agent=react"], command="eval").eval_envs[0]
-    assert (type(entry.agent).__name__, entry.agent.timeout, entry.sampling.max_tokens) == ("React", 3600, 512)
+    assert (type(entry.agent).__name__, entry.agent.timeout, entry.eval_options.max_tokens) == ("React", 3600, 512)
     both = load_settings(["env=lean", "eval.envs=[countdown]"], command="eval")
     assert not both.run.eval.only_envs
 
@@ -450,7 +450,10 @@ def test_sft_has_the_models_own_loss_and_leaves_held_out_rows_out(rlexp, tiny, m
     assert splits == ["all", "held_out"]
     listed = "eval.envs=[{env:dataset,path:tasks.jsonl},{env:dataset,path:held.jsonl}]"
     entries = load_settings([listed, "model.name=run"], command="eval").eval_envs
-    assert [(entry.sampling.split, bool(entry.env.path)) for entry in entries] == [("held_out", True), ("all", False)]
+    assert [(entry.eval_options.split, bool(entry.env.path)) for entry in entries] == [
+        ("held_out", True),
+        ("all", False),
+    ]
 
     monkeypatch.setattr(LocalSampler, "sample", None)  # the saved replies must do
     assert rlexp("resume=e3", "eval.threshold=2").status == 0

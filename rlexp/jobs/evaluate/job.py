@@ -20,7 +20,7 @@ from rlexp.plan.tasks import RunTasks
 from rlexp.rollout import diagnostics
 from rlexp.rollout.evaluation import Evaluation
 from rlexp.rollout.opening import OpenSource, open_sources
-from rlexp.rollout.spec import SourceSpec
+from rlexp.rollout.source_spec import SourceSpec
 from rlexp.runs.folder import JOURNAL, SFT, RunFolder, check_free, new_path
 from rlexp.runs.report import write_report
 from rlexp.runs.summary import RunStatus, Summary

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from rlexp.core.chat_models import Usage
 from rlexp.core.errors import at
+from rlexp.core.machine import visible_gpus
 from rlexp.core.models import Completion, Model, Request, Samples, Weights
-from rlexp.core.placement import Cluster, Place, visible_gpus
+from rlexp.core.placement import Cluster, Place
 from rlexp.core.records import Task
 from rlexp.core.waiting import deadline
 from rlexp.jobs.export import write_weights

@@ -7,7 +7,7 @@ from typing import Any
 from rlexp.core.errors import counted, printable, shorten
 from rlexp.core.records import Group, Message, content_text
 from rlexp.rollout.evaluation import Evaluation
-from rlexp.rollout.spec import SourceSpec
+from rlexp.rollout.source_spec import SourceSpec
 from rlexp.runs.stats import Estimate
 from rlexp.runs.summary import Summary
 
@@ -15,7 +15,7 @@ SHOWN_CHARS = 1500
 
 
 def describe_evaluation(evaluation: Evaluation, spec: SourceSpec) -> str:
-    kind = {"all": "tasks", "held_out": "held-out tasks", "train": "training tasks"}[spec.sampling.split]
+    kind = {"all": "tasks", "held_out": "held-out tasks", "train": "training tasks"}[spec.eval_options.split]
     samples = counted(evaluation.samples, "sample")
     each = f"{samples} of up to {evaluation.limit.tokens} tokens, at temperature {spec.eval_sampler.temperature:g}"
     left_out = f"; {evaluation.trained_on} that the model was trained on are left out" if evaluation.trained_on else ""

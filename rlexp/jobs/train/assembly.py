@@ -17,7 +17,7 @@ from rlexp.jobs.train.loop import Loop, LoopOptions
 from rlexp.jobs.train.pilot import PilotOutcome, run_pilot
 from rlexp.jobs.train.pilot_tasks import PilotTasks
 from rlexp.jobs.train.recorder import Recorder
-from rlexp.jobs.train.sources import RunSources, task_streams
+from rlexp.jobs.train.run_sources import RunSources, task_streams
 from rlexp.jobs.train.state import RunState
 from rlexp.jobs.train.warm_start import WarmStart
 from rlexp.jobs.train.workers import in_workers

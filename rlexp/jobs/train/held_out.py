@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from rlexp.core.errors import Fatal, Fault
 from rlexp.core.records import Group
 from rlexp.jobs.train.display import Display
-from rlexp.jobs.train.sources import RunSources
+from rlexp.jobs.train.run_sources import RunSources
 from rlexp.rollout.evaluation import Evaluation, set_fates
 from rlexp.rollout.mix import shares_of
 from rlexp.rollout.runner import Runs

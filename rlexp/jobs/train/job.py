@@ -9,7 +9,7 @@ from functools import partial
 
 from rlexp.core.components import Clock
 from rlexp.core.errors import Fault, UserError, describe
-from rlexp.core.placement import visible_gpus
+from rlexp.core.machine import visible_gpus
 from rlexp.core.secrets import redact
 from rlexp.jobs.stopping import Interrupted
 from rlexp.jobs.train.assembly import assemble

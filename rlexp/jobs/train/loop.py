@@ -17,7 +17,7 @@ from rlexp.jobs.train import logprob_gap
 from rlexp.jobs.train.display import Display
 from rlexp.jobs.train.held_out import Evaluator
 from rlexp.jobs.train.recorder import Recorder
-from rlexp.jobs.train.sources import RunSources
+from rlexp.jobs.train.run_sources import RunSources
 from rlexp.jobs.train.timing import Stopwatch, speed_metrics
 from rlexp.models.settings import SamplerSettings
 from rlexp.plan.autos import LIMIT

@@ -10,10 +10,10 @@ from typing import Any
 
 from rlexp.core.components import Clock
 from rlexp.core.errors import UserError, counted, describe
+from rlexp.core.machine import visible_gpus
 from rlexp.core.options import Options
-from rlexp.core.placement import visible_gpus
 from rlexp.jobs.train.job import package_checks
-from rlexp.jobs.train.sources import task_streams
+from rlexp.jobs.train.run_sources import task_streams
 from rlexp.launch.preflight import outside
 from rlexp.launch.slurm import scheduler
 from rlexp.launch.slurm.job import allocation_of

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlexp.core.errors import UserError
-from rlexp.plan.site import SlurmSite
+from rlexp.plan.slurm_site import SlurmSite
 from rlexp.runtime.ray import NO_PROBES
 
 CPUS_PER_GPU = 8

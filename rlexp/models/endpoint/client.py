@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Try = Callable[[], Coroutine[Any, Any, T]]
-FIRST_WAIT = 0.5
+# Longer than the usual one, as a hosted model's refusal is most often a rate limit.
+FIRST_PAUSE = 0.5
 # Failed calls in a row after which a server is given up.
 HOPELESS = 32
 # Room in a response for one token with its logprob, rank and text.
@@ -149,7 +150,7 @@ class ChatEndpoint:
         served = self._served
         try:
             once = partial(self._once, attempt, see_through)
-            pauses = (min(FIRST_WAIT, served.max_wait), served.max_wait)
+            pauses = (min(FIRST_PAUSE, served.max_wait), served.max_wait)
             return await with_retries(once, retries=served.retries, pauses=pauses, on_retry=self._count_retry)
         except Transient as last:
             why = f"{served.base_url} {self._clean(str(last), 500)}"

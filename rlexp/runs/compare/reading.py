@@ -14,7 +14,7 @@ from rlexp.core import files
 from rlexp.core.errors import UserError, describe
 from rlexp.runs import sweeps
 from rlexp.runs.folder import EPISODES, METRICS, read_config, read_lines
-from rlexp.runs.scores import Sample, by_task
+from rlexp.runs.scores import Sample, task_scores
 
 Axis = Literal["steps", "tokens", "time"]
 FINISHED = ("done", "no_signal")
@@ -34,7 +34,7 @@ class HeldOutScores:
         """Each episode comes with its number of tokens."""
         samples = {task: [sample for sample, _ in own if sample.reward is not None] for task, own in tasks.items()}
         scored = {task: own for task, own in samples.items() if own}
-        found = by_task(list(scored.values()), max(map(len, tasks.values()))) if scored else {}
+        found = task_scores(list(scored.values()), max(map(len, tasks.values()))) if scored else {}
         values = {f"eval/{name}": dict(zip(scored, own, strict=True)) for name, own in found.items()}
         if "eval/pass@1" in values:
             values["eval/correct"] = values["eval/pass@1"]

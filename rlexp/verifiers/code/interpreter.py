@@ -5,6 +5,7 @@ import time
 
 from rlexp.core.sandbox import Process
 from rlexp.core.waiting import off_the_clock
+from rlexp.runtime.pool import ProcessSlot
 from rlexp.runtime.process import NoReply
 from rlexp.verifiers.code.python import Python
 
@@ -15,7 +16,7 @@ class Interpreter:
     def __init__(self, runtime: Python) -> None:
         self._runtime = runtime
         self._turn = asyncio.Lock()
-        self._process: Process | None = None
+        self._slot = ProcessSlot(runtime.start)
         self.tools = [self.python]
 
     async def python(self, code: str) -> str:
@@ -39,15 +40,11 @@ class Interpreter:
             return f"{str(reply.get('stdout', '')).rstrip()}\n{_lost(self._runtime.explain(reply))}".lstrip()
 
     async def start(self) -> Process:
-        if not (self._process and self._process.alive):
-            await self.close()
-            with off_the_clock():
-                self._process = await self._runtime.start("interpreter")
-        return self._process
+        with off_the_clock():
+            return await self._slot.ready("interpreter")
 
     async def close(self) -> None:
-        if self._process:
-            await self._process.kill()
+        await self._slot.stop()
 
 
 def _lost(why: str) -> str:

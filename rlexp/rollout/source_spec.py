@@ -21,8 +21,8 @@ from rlexp.rollout.tasks import Tasks
 PLAIN_AGENTS = ("default", "single_turn")
 
 
-class Sampling(Options):
-    """How one environment is evaluated."""
+class EvalOptions(Options):
+    """How one environment is evaluated. These are keys of `eval`, and of each entry of `eval.envs`."""
 
     tasks: Annotated[NonNegativeInt | Literal["all"], Derived] = 200
     """Held-out tasks in each evaluation: a number, `all`, or 0 for none. `rlexp eval` takes all."""
@@ -63,7 +63,7 @@ class SourceSpec:
     nodes: Tree
     # Where the config has it, for errors. Empty for `env` itself.
     place: str
-    sampling: Sampling
+    eval_options: EvalOptions
     # None if it is only evaluated.
     share: Share | None
     # The run's, before this source's own limits.
@@ -76,7 +76,7 @@ class SourceSpec:
 
     @property
     def eval_sampler(self) -> SamplerSettings:
-        own = self.sampling.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
+        own = self.eval_options.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
         return self.sampler.model_copy(update=own)
 
     @property
@@ -115,8 +115,8 @@ class SourceSpec:
     def training_tasks(self, seed: int, held_out: list[Task], held_out_elsewhere: Sequence[Task]) -> Tasks:
         return Tasks(self.env, seed, held_out_elsewhere, held_out)
 
-    def training_runner(self, sampling: Runs, chat: ChatFormat) -> Runs:
-        return sampling
+    def training_runner(self, sampled: Runs, chat: ChatFormat) -> Runs:
+        return sampled
 
     def known_reply(self, task: Task) -> str | None:
         """To a training task. Another agent words its own prompts, to which a demonstration is no reply."""

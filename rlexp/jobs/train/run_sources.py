@@ -12,8 +12,8 @@ from rlexp.rollout.buffer import Batch, Buffer, Limits
 from rlexp.rollout.metrics import train_metrics
 from rlexp.rollout.mix import Mix, MixSettings
 from rlexp.rollout.runner import Runs
+from rlexp.rollout.source_spec import SourceSpec
 from rlexp.rollout.sources import SampledSource, Source
-from rlexp.rollout.spec import SourceSpec
 from rlexp.rollout.task_stream import TaskStream
 from rlexp.runs.checkpoints import Progress
 from rlexp.training.rows import has_signal

@@ -17,7 +17,7 @@ from rlexp.core.options import AUTO
 from rlexp.models.settings import SamplerSettings
 from rlexp.plan.compose import compose
 from rlexp.plan.options import RunOptions
-from rlexp.rollout.spec import Sampling, Share, SourceSpec
+from rlexp.rollout.source_spec import EvalOptions, Share, SourceSpec
 
 # The groups that each source has for itself.
 PARTS: dict[str, Any] = {"env": Environment, "reward": Reward, "agent": Agent}
@@ -128,21 +128,21 @@ def _eval_entry(entry: Tree, tree: Tree, own_folders: Sequence[Path]) -> Tree:
     given = {key: entry.pop(key, None) for key in ("name", *PARTS)}
     if not isinstance(given["env"], str | dict):
         raise UserError(f"{entry} names no environment. Write it as in {{env:math,path:aime.jsonl}}.")
-    sampling = {key: entry.pop(key) for key in Sampling.model_fields if key in entry}
+    eval_options = {key: entry.pop(key) for key in EvalOptions.model_fields if key in entry}
     env = _with_options({"env": node("env", given["env"])}, entry)["env"]
     name = given["name"]
     stem = Path(str(entry.get("path") or "")).stem
     if not name and env.get("type") != "benchmark" and stem.lower() not in SPLITS:
         name = stem
     name = str(name or (given["env"] if isinstance(given["env"], str) else env.get("type")))
-    path = entry.get("path") if sampling.get("split", "all") == "all" else None
+    path = entry.get("path") if eval_options.get("split", "all") == "all" else None
     if isinstance(path, str) and os.path.isfile(os.path.expanduser(path)):
         env |= {"path": None, "eval_path": path}  # all of it, as none is trained on
     reward = given["reward"] or (tree["reward"] if env.get("type") == tree["env"].get("type") else "verifier")
     nodes = {"env": env, "reward": node("reward", reward)}
     if given["agent"]:
         nodes["agent"] = node("agent", given["agent"])
-    return {"name": re.sub(r"[^\w.-]", "_", name.rpartition(":")[2]), **sampling, **_whole(nodes)}
+    return {"name": re.sub(r"[^\w.-]", "_", name.rpartition(":")[2]), **eval_options, **_whole(nodes)}
 
 
 def name_of(env: Tree) -> str:
@@ -152,10 +152,10 @@ def name_of(env: Tree) -> str:
 def trained_specs(tree: Tree, typed: dict[str, Any]) -> list[SourceSpec]:
     """Those of `sources`, or else the one that `env`, `reward` and `agent` make. `typed` has each group's object."""
     run = typed["run"]
-    sampling = run.eval
+    eval_options = run.eval
     if run.command == "datagen":
-        sampling = Sampling(tasks=run.datagen.tasks, samples=run.datagen.samples, split="train")
-    common: dict[str, Any] = {"sampling": sampling, "run_sampler": typed["sampler"]}
+        eval_options = EvalOptions(tasks=run.datagen.tasks, samples=run.datagen.samples, split="train")
+    common: dict[str, Any] = {"eval_options": eval_options, "run_sampler": typed["sampler"]}
     if not run.sources:
         own: dict[str, Any] = {group: typed[group] for group in PARTS} | {
             "nodes": {group: tree[group] for group in PARTS}
@@ -196,10 +196,12 @@ def evaluated_specs(run: RunOptions, agent: Tree, sampler: SamplerSettings, take
             raise UserError(f"eval.envs: the name {name} is taken. Give that entry another, as in {{name:other,…}}.")
         with at(f"eval.envs ({name})"):
             parts = _parts({"agent": agent} | entry, "")
-            own = {key: entry.get(key, getattr(run.eval, key)) for key in Sampling.model_fields}
-            sampling = validate(Sampling, own, "")
+            own = {key: entry.get(key, getattr(run.eval, key)) for key in EvalOptions.model_fields}
+            eval_options = validate(EvalOptions, own, "")
         place = f"eval.envs ({name}, whose env.* options go in its entry)"
-        specs.append(SourceSpec(name=name, place=place, sampling=sampling, share=None, run_sampler=sampler, **parts))
+        specs.append(
+            SourceSpec(name=name, place=place, eval_options=eval_options, share=None, run_sampler=sampler, **parts)
+        )
     return specs
 
 
