@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -27,6 +27,11 @@ class Branch:
 
     path: np.ndarray
     tokens: list[int]
+
+    @property
+    def depths(self) -> np.ndarray:
+        """Of its new tokens."""
+        return np.arange(len(self.path) - len(self.tokens), len(self.path))
 
 
 class KeyValueStore:
@@ -51,13 +56,10 @@ class AttentionPlan:
         def tensor(values: Any) -> Tensor:
             return torch.as_tensor(np.asarray(values), device=device)
 
-        depths = [np.arange(len(b.path) - len(b.tokens), len(b.path)) for b in branches]
-        slots = np.concatenate([branch.path[depth] for branch, depth in zip(branches, depths, strict=True)])
+        slots = np.concatenate([branch.path[-len(branch.tokens) :] for branch in branches])
         self.store = store
         self.slots = tensor(slots)
         self.capacity = int(slots.max()) + 1
-        self.ids = tensor([token for branch in branches for token in branch.tokens])
-        self.positions = tensor(np.concatenate(depths))
         self.batches = []
         places = []
         start = 0
@@ -69,11 +71,13 @@ class AttentionPlan:
         tokens, rows = map(np.concatenate, zip(*places, strict=True))
         self._outputs = tensor(rows[np.argsort(tokens)])
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """All three are (tokens, heads, size), and so is the result."""
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """All three are (tokens, heads, size), and so is the result. No model with a window gets here."""
         if self.store:
-            key = self.store.write((layer, 0), self, key)
-            value = self.store.write((layer, 1), self, value)
+            key = self.store.write((id(layer), 0), self, key)
+            value = self.store.write((id(layer), 1), self, value)
         outputs = [batch.attend(query, key, value, scale) for batch in self.batches]
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._outputs)
 
@@ -185,7 +189,7 @@ def _attention(
     if plan is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return plan.attend(id(module), query, key, value, options.get("scaling"))[None], None
+    return plan.attend(module, query, key, value, options.get("scaling"), options.get("sliding_window"))[None], None
 
 
 AttentionInterface.register(NAME, _attention)

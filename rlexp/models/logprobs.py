@@ -15,6 +15,8 @@ from rlexp.models.packing import Pack
 
 # The least probability that either model has outside the teacher's list. Rounding can leave none.
 LEAST_REST = 1e-6
+# The part of the vocabulary whose logits the fused head holds at once, as in TRL's own trainer.
+FUSED_VOCABULARY = 32768
 # From the logprobs of some positions, each token's row among those, and its place among the pack's trained tokens.
 Reader = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, ...]]
 
@@ -30,6 +32,10 @@ class Scored(NamedTuple):
 def pack_logprobs(network: Network, pack: Pack, temperature: float, entropy_gradient: bool = False) -> Scored:
     targets = targets_of(network, pack)
     teacher = _teachers(pack.rows, network.device) if any(row.top for row in pack.rows) else None
+    temperature = pack.rows[0].temperature or temperature
+    if network.fused_head:
+        scored = _fused(network, pack, temperature, targets, teacher)
+        return scored if entropy_gradient else scored._replace(entropies=scored.entropies.detach())
 
     def read(logprobs: Tensor, rows: Tensor, own: Tensor) -> tuple[Tensor, ...]:
         if entropy_gradient:
@@ -39,7 +45,31 @@ def pack_logprobs(network: Network, pack: Pack, temperature: float, entropy_grad
         found = logprobs[rows, targets[own]], entropy[rows]
         return (*found, _kl(logprobs[rows[:, None], teacher[0][own]], teacher[1][own])) if teacher else found
 
-    return Scored(*in_chunks(network, pack, pack.rows[0].temperature or temperature, read))
+    return Scored(*in_chunks(network, pack, temperature, read))
+
+
+def _fused(
+    network: Network, pack: Pack, temperature: float, targets: Tensor, teacher: tuple[Tensor, Tensor] | None
+) -> Scored:
+    """TRL's kernel, which never writes logits in fp32."""
+    from trl.kernels import ChunkedLogProbFunction
+
+    hidden, nodes = pack.hidden(network)
+    with network.autocast():
+        logprobs, entropies, *_, listed = ChunkedLogProbFunction.apply(
+            hidden[torch.as_tensor(nodes, device=network.device)],
+            network.head.weight,
+            network.head.bias,
+            targets,
+            temperature,
+            min(FUSED_VOCABULARY, len(network.head.weight)),
+            network.logit_cap,
+            float(network.logit_scale),
+            ("entropy",),
+            None,  # every token could have been sampled
+            teacher[0] if teacher else None,
+        )
+    return Scored(logprobs, entropies, _kl(listed, teacher[1]) if teacher else None)
 
 
 def targets_of(network: Network, pack: Pack) -> Tensor:

@@ -1,5 +1,6 @@
 """Rows to packs: what one forward and backward pass holds, under a token budget."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -66,8 +67,8 @@ class FlatPack:
 Pack = TreePack | FlatPack
 
 
-def tree_packs(rows: list[Row], budget: int) -> list[Pack]:
-    """Fills each pack, then cuts it at the shallowest fork in its second half."""
+def tree_packs(rows: list[Row], budget: int, keys_per_token: float = math.inf) -> list[Pack]:
+    """Fills each pack, then cuts it at the shallowest fork in its second half. Each row's whole path counts as keys."""
     rows = sorted(rows, key=_inputs)
     inputs = [np.array(_inputs(row)) for row in rows]
     shared = [shared_length(inputs[i - 1], inputs[i]) if i else 0 for i in range(len(rows))]
@@ -78,8 +79,12 @@ def tree_packs(rows: list[Row], budget: int) -> list[Pack]:
         tokens = len(inputs[start])
         # Rows that add little ride along with a prefix that alone is over the budget.
         limit = tokens + budget // 2 if tokens > budget else budget
-        while end < len(rows) and tokens + len(inputs[end]) - shared[end] <= limit:
+        keys = tokens
+        while end < len(rows):
             tokens += len(inputs[end]) - shared[end]
+            keys += len(inputs[end])
+            if tokens > limit or keys > keys_per_token * limit:
+                break
             end += 1
         if end < len(rows):  # the next pack computes the shared prefix again, so cut where it is shortest
             end = min(range(end, (start + end) // 2, -1), key=shared.__getitem__)

@@ -3,8 +3,9 @@
 import os
 import platform
 import uuid
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +20,11 @@ RunStatus = Literal["running", "done", "interrupted", "no_signal", "failed"]
 
 
 def _versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
+    versions = {"python": platform.python_version()}
+    for name in PACKAGES:
+        with suppress(PackageNotFoundError):  # the GPU check carries only what it uses
+            versions[name] = version(name)
+    return versions
 
 
 def new_id() -> str:

@@ -91,6 +91,10 @@ class TrlSettings(Backend):
     """`auto` is bf16 on a GPU that has it. Trained weights and the optimizer stay in fp32."""
     parallel: Annotated[Literal["ddp", "fsdp"], Derived] = "ddp"
     """With several ranks, each holds the whole model (ddp), or a share of it and of the optimizer (fsdp)."""
+    fused_head: bool = True
+    """On a GPU in bf16, compute logprobs with TRL's fused kernel."""
+    compile: bool = True
+    """On a GPU in bf16, compile the layers of a dense model. It takes some time before the first step."""
     cpu_ranks: Processes = 1
     """Ranks when there is no GPU, to try a layout out."""
     keep_freed_memory: bool = True

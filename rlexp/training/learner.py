@@ -5,6 +5,7 @@ import math
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +22,8 @@ from rlexp.models.compute import compute, is_out_of_memory
 from rlexp.models.logprobs import pack_logprobs
 from rlexp.models.network import Network
 from rlexp.models.packing import FlatPack, Pack, flat_packs, tree_packs
-from rlexp.training import state, team, weights
+from rlexp.models.varlen import KEYS_PER_TOKEN
+from rlexp.training import fast_paths, state, team, weights
 from rlexp.training.backend import Job, TrlSettings
 from rlexp.training.links import Links
 from rlexp.training.team import Spread
@@ -51,8 +53,7 @@ class TrlLearner(Learner):
         self._job = job
         self._place = place
         self.trl = trl = RowTrainer(job, bf16, gpu, sharded)
-        if trainer.gradient_checkpointing:
-            weights.recompute_layers(trl.model)
+        self._backend = backend
         self._spread = Spread(trl.model, trl.accelerator, sharded, bf16)
         self.network = self._network(self._spread, trl.model.get_base_model() if trainer.lora_rank else trl.model, bf16)
         self._reference = None
@@ -71,20 +72,33 @@ class TrlLearner(Learner):
         gpu = self.network.device.type == "cuda"
         row = Row(ids=[0] * length, positions=list(range(max(prompt, 1), length)))
         # A GPU also gets a full pack and room for Adam's moments. On a CPU that would only take time.
-        pack = FlatPack([row] * (max(1, self._pack_tokens // length) if gpu else 1))
+        count = max(1, self._pack_tokens // length) if gpu else 1
+        firsts = (number % self.network.config.vocab_size for number in range(count))  # so that rows share nothing
+        pack = self._packs([replace(row, ids=[first, *row.ids[1:]]) for first in firsts])[0]
         copies = self._job.trainer.optimizer_bytes // 4 if gpu else 0
         moments = [torch.empty_like(parameter) for parameter in self._trained.values() for _ in range(copies)]
         self._spread.run(lambda: pack_logprobs(self.network, pack, 1)).logprobs.sum().backward()
         self.trl.optimizer.zero_grad()
         moments.clear()
 
-    @torch.no_grad()
     def _network(self, spread: Spread, model: torch.nn.Module, bf16: bool) -> Network:
-        network = spread.run(lambda: Network(model, bf16))
-        # Asking also switches its attention.
-        if (obstacle := spread.run(lambda: network.tree_obstacle)) and self._job.trainer.packing == "tree":
+        trainer = self._job.trainer
+        paths = []
+        with torch.no_grad():
+            network = spread.run(lambda: Network(model, bf16))
+            obstacle = spread.run(lambda: network.tree_obstacle)  # asking also switches its attention
+            if bf16 and self._place.gpus:
+                paths = spread.run(lambda: fast_paths.suited(network, self._backend, trainer.packing, spread.sharded))
+        if obstacle and trainer.packing == "tree" and fast_paths.VARLEN not in paths:
             name = self._job.model.name
             raise UserError(f"trainer.packing=tree does not suit {name}: {obstacle}. Use trainer.packing=auto.")
+        if fast_paths.COMPILED in paths:
+            fast_paths.compile_layers(network)
+        if trainer.gradient_checkpointing:
+            weights.recompute_layers(model)
+        if paths:
+            encode = partial(self.trl.processing_class.encode, add_special_tokens=False)
+            log.debug("Fast paths: %s", fast_paths.switch_on(paths, network, spread, encode, trainer.pack_tokens))
         return network
 
     async def step(self, rows: list[Row]) -> dict[str, float]:
@@ -140,10 +154,12 @@ class TrlLearner(Learner):
     def _packs(self, rows: list[Row]) -> list[Pack]:
         packing = self._job.trainer.packing
         budget = self._pack_tokens
+        if self.network.varlen:
+            return tree_packs(rows, budget, KEYS_PER_TOKEN)
         if packing == "tree":
             return tree_packs(rows, budget)
         flat = flat_packs(rows, budget)
-        # Trees have been measured faster on a CPU only.
+        # Trees in blocks have been measured faster on a CPU only.
         if packing == "flat" or self.network.tree_obstacle or self.network.device.type != "cpu":
             return flat
         trees = tree_packs(rows, budget)
@@ -192,10 +208,11 @@ class TrlLearner(Learner):
                 continue
             tokens = Tokens.of(pack.rows, scored, reference, trainer.importance_cap * job.off_policy)
             pack_loss = self.trl.token_loss(tokens)
-            (pack_loss * team.size()).backward()  # the ranks average, and the weights are meant for a sum
             loss = loss + pack_loss.item()
             widest_gap = max(widest_gap, tokens.gap.max().item())
             sums.update(tokens.sums(trainer))
+            # Last, so that a GPU works on it while the next pack is laid out.
+            (pack_loss * team.size()).backward()  # the ranks average, and the weights are meant for a sum
         trained = sum(len(row.positions) for pack in own for row in pack.rows)
         return {"tokens/trained": trained, "tokens/computed": _tokens(own), "loss": loss}, sums, widest_gap
 

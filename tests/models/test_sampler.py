@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from builders import as_row, request, sample
+from builders import as_row, check_bf16, random_requests, request, sample
 from helpers import make_learner, make_model
 
 from rlexp import Fault
@@ -33,16 +33,6 @@ def plain_logprobs(learner, asked, completion):
         logits = learner.network.model(torch.tensor([asked.prompt_ids + completion.ids]), use_cache=False).logits[0]
     scores = (logits[len(asked.prompt_ids) - 1 :] / asked.temperature).log_softmax(-1)
     return [scores[i, token].item() for i, token in enumerate(completion.ids)]
-
-
-def random_requests(rng, **options):
-    stem = rng.choices(range(3, 9), k=60)
-    prompts = [stem[: rng.randint(1, 60)] + rng.choices(range(3, 9), k=rng.choice([0, 3, 40])) for _ in range(4)]
-    stops = frozenset(range(30))
-    return [
-        request(rng.choice(prompts), max_tokens=rng.randint(1, 20), stop_ids=stops, seed=i, **options)
-        for i in range(16)
-    ]
 
 
 @pytest.fixture(scope="module")
@@ -161,26 +151,9 @@ def test_new_weights_reach_cached_prefixes_running_replies_and_the_tied_head(tin
     assert spanning.logprobs[old:] == pytest.approx(plain_logprobs(learner, long, spanning)[old:], abs=1e-4)
 
 
-def check_bf16(learner):
-    requests = random_requests(random.Random(0))
-    rows = list(map(as_row, requests, sample(learner, requests)))
-    assert learner.network.bf16
-    assert asyncio.run(learner.step(rows))["logprob_gap/mean"] < 0.02
-    assert {p.dtype for p in learner.trl.model.parameters() if p.requires_grad} == {torch.float32}
-
-
 @pytest.mark.parametrize("rank", [0, 4])
 def test_bf16_keeps_trained_weights_in_fp32(tiny, rank):
     check_bf16(make_learner(tiny, precision="bf16", lora_rank=rank, kl=0.1))
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-@pytest.mark.parametrize("packing", ["auto", "tree"])
-def test_a_gpu_gets_bf16(tiny, packing):
-    learner = make_learner(tiny, precision="auto", packing=packing, kl=0.1)
-    assert learner.network.device.type == "cuda"
-    check_bf16(learner)
 
 
 def test_the_real_model_agrees_with_itself(smol):

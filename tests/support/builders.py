@@ -3,6 +3,7 @@
 import asyncio
 import random
 
+import torch
 from helpers import (
     Scripted,
     lines,
@@ -102,3 +103,48 @@ def as_row(asked, completion):
     ids, ones = asked.prompt_ids + completion.ids, [1.0] * len(completion.ids)
     positions = list(range(len(asked.prompt_ids), len(ids)))
     return Row(ids=ids, positions=positions, weights=ones, advantages=ones, logprobs=completion.logprobs, versions=[])
+
+
+def random_requests(rng, **options):
+    stem = rng.choices(range(3, 9), k=60)
+    prompts = [stem[: rng.randint(1, 60)] + rng.choices(range(3, 9), k=rng.choice([0, 3, 40])) for _ in range(4)]
+    stops = frozenset(range(30))
+    return [
+        request(rng.choice(prompts), max_tokens=rng.randint(1, 20), stop_ids=stops, seed=i, **options)
+        for i in range(16)
+    ]
+
+
+def check_bf16(learner):
+    requests = random_requests(random.Random(0))
+    rows = list(map(as_row, requests, sample(learner, requests)))
+    assert learner.network.bf16
+    assert asyncio.run(learner.step(rows))["logprob_gap/mean"] < 0.02
+    assert {p.dtype for p in learner.trl.model.parameters() if p.requires_grad} == {torch.float32}
+
+
+def forked_rows(seed, teacher=False):
+    """Groups whose rows share a prompt and now and then more, and are longer than the families' windows."""
+    rng, rows = random.Random(seed), []
+    for _ in range(3):
+        prompt, stem = (rng.choices(range(3, 99), k=rng.randint(5, 40)) for _ in range(2))
+        for _ in range(4):
+            reply = stem[: rng.choice([0, 0, 3])] + rng.choices(range(3, 99), k=rng.randint(1, 50))
+            size = len(reply)
+            top = [dict.fromkeys(rng.sample(range(99), rng.randint(0, 3)), -2.0) for _ in reply] if teacher else []
+            numbers = {"weights": [0.01] * size, "advantages": [rng.uniform(-1, 1)] * size, "top": top}
+            rows.append(Row(ids=prompt + reply, positions=list(range(len(prompt), len(prompt) + size)), **numbers))
+    return rows
+
+
+def gradient_after(learner, rows):
+    """Its metrics and its gradient, with adapters that have been moved away from 0."""
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for name, parameter in learner.trl.model.named_parameters():
+            if "lora_" in name:
+                parameter.copy_(torch.randn(parameter.shape) * 0.05)
+    metrics = learner.backward(rows)
+    gradient = torch.cat([p.grad.flatten() for p in learner.trl.model.parameters() if p.grad is not None])
+    learner.trl.optimizer.zero_grad()
+    return metrics, gradient

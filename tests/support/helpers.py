@@ -98,9 +98,9 @@ def make_model(folder, kind="llama", **options):
     return str(folder)
 
 
-def make_learner(model, temperature=1.0, precision="fp32", **trainer):
+def make_learner(model, temperature=1.0, precision="fp32", backend=None, **trainer):
     job = Job(model=Model(name=model), trainer=Trainer(**trainer), temperature=temperature, seed=0)
-    return asyncio.run(Trl(precision=precision, keep_freed_memory=False).open(job, LocalCluster()))
+    return asyncio.run(Trl(precision=precision, keep_freed_memory=False, **backend or {}).open(job, LocalCluster()))
 
 
 class Scripted:
