@@ -98,8 +98,8 @@ class BroadcastLink:
 class WeightSource(Protocol):
     """A learner's current weights, for a sampler that has a copy of its own."""
 
-    async def write(self, folder: Path) -> None:
-        """As `model.safetensors`, or as a PEFT adapter."""
+    async def write(self, folder: Path, as_loaded: bool = False) -> None:
+        """As safetensors files, or as a PEFT adapter. The names are the starting checkpoint's, or transformers' own."""
 
     async def link(self, receivers: int) -> BroadcastLink: ...
 
@@ -118,6 +118,9 @@ class Weights:
     # The live network, if the learner is in this process. For a remote back end, its service.
     handle: Any = None
     lora_rank: int = 0
+    qlora: bool = False
+    # The bytes that its source writes.
+    size: int = 0
     bf16: bool = False
     # One for each rank.
     places: tuple[Place, ...] = (Place(),)

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from rlexp.core.errors import UserError, describe, shorten
 from rlexp.core.files import FORMAT, cache_folder
 from rlexp.core.models import Model
 from rlexp.core.seeds import digest
+from rlexp.models.auto import auto_class, config_of
 
 CONFIG = "adapter_config.json"
 MERGE_SECONDS = 3600
@@ -29,19 +31,19 @@ def _hub_file(name: str, revision: str | None, file: str) -> Path | None:
     return Path(found) if found else None
 
 
-def _file(model: Model, file: str) -> Path | None:
+def file_of(model: Model, file: str) -> Path | None:
     if not (os.path.isdir(model.name) or model.name.startswith((".", "/", "~"))):
         return _hub_file(model.name, model.revision, file)
     return path if (path := Path(model.name, file)).is_file() else None
 
 
 def has_adapter(model: Model) -> bool:
-    return _file(model, CONFIG) is not None
+    return file_of(model, CONFIG) is not None
 
 
 def holder_of(model: Model, file: str = "config.json") -> Model:
     """The model itself, or the base of an adapter that was saved without that file."""
-    if _file(model, file) or not (config := _file(model, CONFIG)):
+    if file_of(model, file) or not (config := file_of(model, CONFIG)):
         return model
     try:
         settings = json.loads(config.read_bytes())
@@ -66,26 +68,31 @@ def merged(model: Model) -> Model:
     if not has_adapter(model):
         return model
     base = holder_of(model)
-    key = digest(FORMAT, *((own.name, own.revision, stamp(own.name)) for own in (model, base)), _file(model, CONFIG))
-    folder = cache_folder("merged") / key
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock", timeout=MERGE_SECONDS):
-            if not folder.exists():
-                with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                    _merge(model, base, Path(scratch)).rename(folder)
+        return cached_copy("merged", [model, base], lambda scratch: _merge(model, base, scratch))
     except (OSError, ValueError, RuntimeError, Timeout) as error:
         raise UserError(
             f"The adapter in model.name={model.name} cannot be merged into {base.name}: {shorten(describe(error))}\n"
             "Check that it was trained on that model, and that XDG_CACHE_HOME has room for a copy."
         ) from error
-    return model.model_copy(update={"name": str(folder), "revision": None})
+
+
+def cached_copy(kind: str, parts: list[Model], make: Callable[[Path], Path]) -> Model:
+    """The first of the parts, in the folder that `make` has written inside a scratch folder, now or earlier."""
+    files = [file_of(parts[0], name) for name in (CONFIG, "config.json")]  # on the hub, their paths name the commit
+    folder = cache_folder(kind) / digest(FORMAT, *((own.name, own.revision, stamp(own.name)) for own in parts), *files)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock", timeout=MERGE_SECONDS):
+        if not folder.exists():
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                make(Path(scratch)).rename(folder)
+    return parts[0].model_copy(update={"name": str(folder), "revision": None})
 
 
 def _merge(model: Model, base: Model, scratch: Path) -> Path:
     import torch
     from huggingface_hub import snapshot_download
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoTokenizer
 
     folder = Path(model.name if os.path.isdir(model.name) else snapshot_download(model.name, revision=model.revision))
     if not any(folder.glob("adapter_model.*")):
@@ -94,7 +101,7 @@ def _merge(model: Model, base: Model, scratch: Path) -> Path:
         for file in (file for file in folder.iterdir() if not file.name.startswith("adapter_")):
             (scratch / file.name).symlink_to(file.absolute())
         base = model.model_copy(update={"name": str(scratch), "revision": None})
-    network = AutoModelForCausalLM.from_pretrained(base.name, dtype=torch.float32, **base.hub_options)
+    network = auto_class(config_of(base)).from_pretrained(base.name, dtype=torch.float32, **base.hub_options)
     result = Path(tempfile.mkdtemp(dir=scratch))
     with_adapter(network, folder, base.name).merge_and_unload().save_pretrained(result)
     text_side = holder_of(model, "tokenizer_config.json")

@@ -17,9 +17,9 @@ class Local(LocalOptions):
         from rlexp.models.local import LocalSampler
         from rlexp.models.replica import ReplicaSampler
 
-        return (
-            LocalSampler(self, weights) if weights.handle else await ReplicaSampler.open(self, weights, site.scratch())
-        )
+        if weights.handle:
+            return LocalSampler(self, weights)
+        return await ReplicaSampler.open(self, weights, site.scratch(weights.size))
 
 
 class Vllm(VllmOptions):

@@ -1,5 +1,7 @@
 """The `sampler` config group. Importing it does not import torch."""
 
+import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import gettempdir
@@ -11,6 +13,8 @@ from rlexp.core.models import Model, Sampler, Weights
 from rlexp.core.options import Derived, Options
 from rlexp.core.placement import Cluster
 
+IN_MEMORY = Path("/dev/shm")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Site:
@@ -20,20 +24,25 @@ class Site:
     folder: Path
     run_id: str
 
-    def scratch(self, parent: Path | str | None = None) -> Path:
+    def scratch(self, size: int, parent: Path | str | None = None) -> Path:
         """For weights on their way to a sampler. A resume finds, and so clears, what a killed run left."""
-        return Path(
-            parent or (self.folder if self.cluster.here(0) is None else gettempdir()), f".rlexp-{self.run_id}"
-        ).absolute()
+        name = f".rlexp-{self.run_id}"
+        if parent or self.cluster.here(0) is None:
+            return Path(parent or self.folder, name).absolute()
+        shutil.rmtree(IN_MEMORY / name, ignore_errors=True)
+        has_room = os.access(IN_MEMORY, os.W_OK) and shutil.disk_usage(IN_MEMORY).free > 4 * size
+        return Path(IN_MEMORY if has_room else gettempdir(), name).absolute()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerShare:
     """A vLLM that the run starts on GPUs."""
 
-    share: float
+    # None to take what the resting learner leaves.
+    share: float | None
     tensor_parallel: int
-    context: int
+    # None if vLLM fits it to the cache.
+    context: int | None
     colocated: bool
     sleeps: bool
 
@@ -97,9 +106,13 @@ class SamplerSettings(Options):
         """Whose keys and values it keeps beside the learner's weights."""
         return None
 
-    def server(self, context: int) -> ServerShare | None:
+    def server(self) -> ServerShare | None:
         """What a server that it starts takes of a GPU."""
         return None
+
+    def taking(self, share: float) -> "SamplerSettings":
+        """With that share of each GPU for its server."""
+        return self
 
     def where(self, learner_gpus: int) -> str:
         return "in the driver"

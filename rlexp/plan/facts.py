@@ -12,7 +12,9 @@ from rlexp.core.machine import gpu_bytes, memory_bytes
 from rlexp.core.records import THINKING, Episode, Group, Score, Task, content_text
 from rlexp.core.waiting import gather
 from rlexp.models.adapters import holder_of
+from rlexp.models.auto import auto_class, config_of
 from rlexp.models.chat import ChatFormat, opens_thinking, unloadable
+from rlexp.models.vllm.settings import CROWDED_SHARE
 from rlexp.plan.autos import WARM_START, suggestions
 from rlexp.plan.memory import Footprint, Shape
 from rlexp.plan.placement import Placement
@@ -153,14 +155,13 @@ def _no_warm_start(settings: Settings, placement: Placement, has_demonstrations:
 
 def shape_of(settings: Settings) -> Shape:
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
 
     model = holder_of(settings.model)
     targets = settings.trainer.lora_targets
     try:
-        whole = AutoConfig.from_pretrained(model.name, **model.hub_options)
+        whole = config_of(model)
         with torch.device("meta"):
-            empty = AutoModelForCausalLM.from_config(whole, trust_remote_code=model.trust_remote_code)
+            empty = auto_class(whole).from_config(whole, trust_remote_code=model.trust_remote_code)
     except (OSError, ValueError) as error:
         raise unloadable(model, error) from error
     config = whole.get_text_config()
@@ -171,12 +172,20 @@ def shape_of(settings: Settings) -> Shape:
         if parameter.dim() == 2
         and (name.split(".")[-2] in targets or not (targets or config.vocab_size in parameter.shape))
     ]
+    if not targets:  # PEFT doubles the rank of a fused pair
+        stacked = (
+            (name, own.shape) for name, own in empty.named_parameters() if ".experts." in name and own.dim() == 3
+        )
+        adapted += [size[0] * (size[1] + size[2]) * (2 if "gate_up" in name else 1) for name, size in stacked]
+    head_layer = empty.get_output_embeddings()
+    linears = [one for one in empty.modules() if isinstance(one, torch.nn.Linear) and one is not head_layer]
     heads = _most(config, "num_attention_heads") or 1
     head = _most(config, "head_dim") or config.hidden_size // heads
     experts = _most(config, "num_experts_per_tok") * _most(config, "moe_intermediate_size")
     return Shape(
         parameters=empty.num_parameters(),
         adapted=sum(adapted),
+        quantizable=sum(linear.weight.numel() for linear in linears),
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
         heads=heads,
@@ -203,6 +212,9 @@ def device_bytes(settings: Settings, gpus: int) -> float | None:
 
 def _footprint(settings: Settings, placement: Placement, shape: Shape, prompt_tokens: int) -> Footprint:
     """The rules fill in what is derived."""
+    server = placement.sampler.server() if placement.gpus else None
+    if server and not server.share and settings.run.models:  # a teacher or a judge may need the GPU too
+        server = replace(server, share=CROWDED_SHARE)
     return Footprint(
         shape=shape,
         room=device_bytes(settings, placement.learner_gpus),
@@ -210,10 +222,11 @@ def _footprint(settings: Settings, placement: Placement, shape: Shape, prompt_to
         ranks=placement.ranks,
         width=2 if settings.backend.uses_bf16(bool(placement.learner_gpus)) else 4,
         lora_rank=settings.trainer.lora_rank,
+        qlora=settings.trainer.qlora,
         optimizer_bytes=settings.trainer.optimizer_bytes,
         has_reference=bool(settings.trainer.kl),
         prompt_tokens=prompt_tokens,
         episode_tokens=max(source.env.max_episode_tokens or 0 for source in settings.sources),
         cache_tokens=placement.sampler.cached_tokens,
-        server=placement.sampler.server(shape.context) if placement.gpus else None,
+        server=server,
     )

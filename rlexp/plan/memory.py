@@ -1,5 +1,6 @@
 """Estimates of a run's memory and disk. They are pure: a model is only its `Shape` here."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -11,6 +12,13 @@ from rlexp.models.settings import ServerShare
 GB = 1e9
 # CUDA's context and torch's libraries.
 OVERHEAD = 1 * GB
+NF4_BYTES = 0.52
+# The share of a GPU that vLLM and a resting learner fill. The rest is for weights on their way between them.
+SHARED_ROOM = 0.92
+LEAST_SERVER_SHARE = 0.05
+# The host memory of a process that has loaded CUDA, and the most that a GPU can hold.
+PROCESS = 8 * GB
+LARGEST_GPU = 200 * GB
 ADVISED_RANK = 16
 MOST_GPUS = 1024
 
@@ -20,6 +28,8 @@ class Shape:
     parameters: int
     # The parameters that each rank of LoRA adds.
     adapted: int
+    # Those in linear layers, which QLoRA holds in 4 bits.
+    quantizable: int = 0
     layers: int
     hidden: int
     heads: int
@@ -55,6 +65,7 @@ class Footprint:
     # Bytes of a number in the arithmetic.
     width: int
     lora_rank: int
+    qlora: bool = False
     optimizer_bytes: int
     has_reference: bool
     prompt_tokens: int
@@ -75,9 +86,22 @@ class Footprint:
         return self.prompt_tokens + self.reply_tokens
 
     @property
+    def _stored_weights(self) -> float:
+        """As a sampler holds them, and as the learner does if they are frozen."""
+        quantized = self.shape.quantizable if self.qlora else 0
+        return (self.shape.parameters - quantized) * self.width + quantized * NF4_BYTES
+
+    @property
+    def server_share(self) -> float | None:
+        """Of each GPU, if vLLM is to take what the resting learner leaves."""
+        if not self.server or self.server.share or not self.room:
+            return None
+        return max(LEAST_SERVER_SHARE, math.floor(100 * (SHARED_ROOM - self.resting / self.room)) / 100)
+
+    @property
     def resting(self) -> float:
         """The bytes of one rank between updates."""
-        frozen = self.shape.parameters * (self.width if self.lora_rank else 4 * self.has_reference)
+        frozen = self._stored_weights if self.lora_rank else 4 * self.shape.parameters * self.has_reference
         state = (4 + self.optimizer_bytes) * self.shape.trained(self.lora_rank)  # trained weights are fp32
         return (frozen + state) / self._shards + OVERHEAD
 
@@ -113,9 +137,12 @@ class Footprint:
         if self.cache_tokens:
             found.append(Need("sampling", self.sampling + self.resting * (neighbours - 1), self.room))
         if server := self.server:
-            numbers = self.shape.parameters + self.shape.cached * server.context
+            cache = self.shape.cached * self.width * (server.context or self.row)
+            takes = (self._stored_weights + cache) / server.tensor_parallel + OVERHEAD
+            if not server.share:
+                return [*found, Need("vLLM with the resting learner", takes + self.resting, SHARED_ROOM * self.room)]
             share = server.share * self.room
-            found.append(Need("vLLM", numbers * self.width / server.tensor_parallel + OVERHEAD, share))
+            found.append(Need("vLLM", takes, share))
             if server.colocated:
                 learner = self.resting if server.sleeps else self.update
                 found.append(Need("the learner beside vLLM", learner, self.room - share))
@@ -129,6 +156,16 @@ class Footprint:
 def disk_needed(shape: Shape, lora_rank: int, checkpoints: int, warm_start: bool) -> float:
     """Checkpoints with their optimizer, the final model, and that of a warm start."""
     return checkpoints * 12 * shape.trained(lora_rank) + 4 * shape.parameters * (1 + warm_start)
+
+
+def host_memory(shape: Shape, lora_rank: int, ranks: int, sharded: bool, server_gpus: int, server_width: int) -> float:
+    """Of a node with so many of the learner's ranks, and so many GPUs of servers that each take `server_width`."""
+    state = 12 * shape.trained(lora_rank)
+    # Ranks that shard read their parts at once. Otherwise the first copies the whole state to save it.
+    learner = 4 * shape.parameters if sharded else min(state, LARGEST_GPU)
+    asleep = 2 * shape.parameters * server_gpus / server_width
+    on_their_way = 2 * shape.trained(lora_rank)
+    return PROCESS * (1 + ranks + server_gpus) + learner + asleep + on_their_way
 
 
 def check_memory(footprint: Footprint) -> str:
@@ -148,6 +185,7 @@ def check_memory(footprint: Footprint) -> str:
 
 _ADVICE = {
     "vLLM": "Lower sampler.vllm.max_model_len, or raise sampler.gpu_memory or sampler.tensor_parallel.",
+    "vLLM with the resting learner": "Raise sampler.tensor_parallel, or give vLLM its own with sampler.gpus.",
     "the learner beside vLLM": "Lower sampler.gpu_memory, or give vLLM its own with sampler.gpus.",
 }
 
@@ -171,7 +209,9 @@ def _ways_to_fit(given: Footprint) -> Iterator[str]:
     ways = {}
     if not given.lora_rank:
         ways[f"trainer.lora_rank={ADVISED_RANK}"] = {"lora_rank": ADVISED_RANK}
-    counts = (count for count in _doubling(max(2, given.gpus)) if given.gpus)
+    elif given.gpus and not given.qlora and not given.sharded:
+        ways["trainer.qlora=true"] = {"qlora": True}
+    counts = (count for count in _doubling(max(2, given.gpus)) if given.gpus and not given.qlora)
     if count := next((n for n in counts if replace(lean, gpus=n, ranks=n, sharded=True).fits()), None):
         ways[f"backend.gpus={count} backend.parallel=fsdp"] = {"gpus": count, "ranks": count, "sharded": True}
     limits = (given.reply_tokens // divisor for divisor in _doubling(2) if divisor <= given.reply_tokens)

@@ -154,6 +154,8 @@ async def make_plan(
         siblings=siblings,
         step=step,
     )
+    if (footprint := plan.footprint) and (share := footprint.server_share):  # not saved, as it follows the machine
+        plan = replace(plan, placement=replace(plan.placement, sampler=plan.placement.sampler.taking(share)))
     if tasks:
         await plan.check_tasks()
     return plan

@@ -433,7 +433,7 @@ def _memory(facts: Facts, values: Mapping[str, Any], open_keys: Collection[str])
         return {key: DerivedValue(values[key], "the back end keeps its own memory") for key in keys if key in values}
     packs = GPU_PACKS if facts.gpus else CPU_PACKS
     options: dict[str, Sequence[Any]] = {
-        "backend.parallel": ("ddp", "fsdp") if base.ranks > 1 else ("ddp",),
+        "backend.parallel": ("ddp", "fsdp") if base.ranks > 1 and not base.qlora else ("ddp",),
         "trainer.gradient_checkpointing": (False, True),
         "trainer.pack_tokens": packs,
         "sampler.cache_tokens": CACHES,

@@ -34,7 +34,7 @@ class SlurmSite(Options):
     cpus: PositiveInt | None = None
     """On each node. By default, 8 for each GPU."""
     memory_gb: PositiveInt | None = None
-    """On each node. By default, the site's."""
+    """On each node. By default, an estimate for a job on GPUs, and otherwise the site's."""
     warning_seconds: PositiveInt = 300
     """How long before its time limit a job starts to save."""
     offline: bool = False

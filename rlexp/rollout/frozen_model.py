@@ -126,9 +126,9 @@ class FrozenModel:
         return await asyncio.shield(self._loading)
 
     async def _open(self) -> "tuple[LocalSampler, TokenScorer]":
+        from rlexp.models.loading import load_frozen
         from rlexp.models.local import LocalSampler
         from rlexp.models.network import Network
-        from rlexp.models.replica import load_frozen
         from rlexp.models.scoring import LocalScorer
 
         gpu = self._options.device == "auto" and bool(visible_gpus())

@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlexp.core.errors import Fault, describe, shorten
 from rlexp.core.records import Row
+from rlexp.models.auto import has_experts
 from rlexp.models.compute import is_out_of_memory
 from rlexp.models.logprobs import pack_logprobs
 from rlexp.models.network import Network
@@ -57,8 +58,7 @@ def suited(network: Network, backend: TrlSettings, packing: str, sharded: bool) 
     if backend.fused_head and type(network.head) is nn.Linear:  # the kernel reads only its weight and bias
         paths.append(FUSED_HEAD)
     # Routing to experts does not compile as one graph, and under FSDP torch leaves out a graph's guards.
-    has_experts = any(parameter.dim() > 2 for layer in _layers(network) for parameter in layer.parameters())
-    if backend.compile and VARLEN in paths and not has_experts and not sharded:
+    if backend.compile and VARLEN in paths and not has_experts(network.config) and not sharded:
         paths.append(COMPILED)
     return paths
 

@@ -2,12 +2,13 @@
 
 import logging
 import math
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,9 +24,10 @@ from rlexp.models.logprobs import pack_logprobs
 from rlexp.models.network import Network
 from rlexp.models.packing import FlatPack, Pack, flat_packs, tree_packs
 from rlexp.models.varlen import KEYS_PER_TOKEN
-from rlexp.training import fast_paths, state, team, weights
+from rlexp.training import export, fast_paths, state, team, weights
 from rlexp.training.backend import Job, TrlSettings
 from rlexp.training.links import Links
+from rlexp.training.shards import Shards, load_shards
 from rlexp.training.team import Spread
 from rlexp.training.tokens import Tokens
 from rlexp.training.trl_adapter import RowTrainer
@@ -50,21 +52,34 @@ class TrlLearner(Learner):
         has_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         bf16 = backend.precision == "bf16" or (backend.precision == "auto" and has_bf16)
         sharded = backend.parallel == "fsdp" and team.size() > 1
+        if sharded and trainer.qlora:
+            raise UserError("FSDP cannot shard weights of 4 bits. Set backend.parallel=ddp, or trainer.qlora=false.")
         self._job = job
         self._place = place
-        self.trl = trl = RowTrainer(job, bf16, gpu, sharded)
         self._backend = backend
-        self._spread = Spread(trl.model, trl.accelerator, sharded, bf16)
-        self.network = self._network(self._spread, trl.model.get_base_model() if trainer.lora_rank else trl.model, bf16)
+        # A small step is lost in bf16 weights, so only frozen weights are stored that way.
+        model = self._load(torch.bfloat16 if bf16 and trainer.lora_rank else torch.float32, sharded)
+        start = weights.fingerprint(model)
+        shards = Shards(model) if sharded else None
+        self.trl = trl = RowTrainer(model, start, job, gpu, sharded)
+        self._spread = Spread(trl.model, trl.accelerator, shards, bf16)
+        self.network = self._network(self._spread, model, bf16)
         self._reference = None
-        if trl.ref_model:
-            spread = Spread(trl.ref_model.requires_grad_(False), trl.accelerator, sharded, bf16)
-            self._reference = spread, self._network(spread, trl.ref_model, bf16)
+        if trainer.kl and not trainer.lora_rank:
+            reference = self._load(torch.float32, sharded).requires_grad_(False)
+            spread = Spread(reference, trl.accelerator, Shards(reference) if sharded else None, bf16)
+            self._reference = spread, self._network(spread, reference, bf16)
         trl.add_optimizer()
         self._trained = weights.trained(trl.model)
         self._links = Links(place.host, self.network.device, backend.timeout)
         self._sent_as = torch.bfloat16 if bf16 else torch.float32
         self._pack_tokens = trainer.pack_tokens
+
+    def _load(self, dtype: torch.dtype, sharded: bool) -> Any:
+        gpu = bool(self._place.gpus)
+        if sharded:
+            return load_shards(lambda: weights.load(self._job, dtype), team.mesh(gpu))
+        return weights.load(self._job, dtype, "cuda" if gpu else "cpu")
 
     def rehearse(self, prompt: int, reply: int) -> None:
         """A pass over the longest row, so that it cannot end the run hours later. It leaves no gradient."""
@@ -84,6 +99,8 @@ class TrlLearner(Learner):
     def _network(self, spread: Spread, model: torch.nn.Module, bf16: bool) -> Network:
         trainer = self._job.trainer
         paths = []
+        if bf16 and not (trainer.lora_rank or spread.sharded):  # otherwise they are in bf16 already
+            weights.cast_experts(model)
         with torch.no_grad():
             network = spread.run(lambda: Network(model, bf16))
             obstacle = spread.run(lambda: network.tree_obstacle)  # asking also switches its attention
@@ -117,24 +134,27 @@ class TrlLearner(Learner):
             source=self,
             handle=self.network,
             lora_rank=self._job.trainer.lora_rank,
+            qlora=self._job.trainer.qlora,
+            size=sum(tensor.nbytes for _, tensor in self._published(on_meta=True)),
             bf16=self.network.bf16,
             places=(self._place,),
         )
 
-    async def write(self, folder: Path) -> None:
-        def write() -> None:
-            tensors = {name: tensor.cpu().contiguous() for name, tensor in self._published() if team.leads()}
-            if team.leads():
-                weights.write_for_sampler(self.trl.model, tensors, folder)
-
+    async def write(self, folder: Path, as_loaded: bool = False) -> None:
+        model = self.trl.model
+        if self._job.trainer.lora_rank:
+            write = partial(export.write_adapter, model, self._published(), folder, as_loaded)
+        else:
+            write = partial(export.write_tensors, model, self._published() if as_loaded else self._for_vllm(), folder)
         await compute(write, "publishing", TO_LOWER)
 
     async def link(self, receivers: int) -> BroadcastLink:
-        shapes = {name: list(parameter.shape) for name, parameter in self._trained.items()}
-        return self._links.open(receivers, shapes, self._sent_as) if team.leads() else BroadcastLink("", 0, 0)
+        if not team.leads():
+            return BroadcastLink("", 0, 0)
+        return self._links.open(receivers, self._for_vllm(on_meta=True))
 
     async def send(self, links: list[BroadcastLink]) -> None:
-        tensors = (tensor for _, tensor in self._published())
+        tensors = (tensor for _, tensor in self._for_vllm())
         await compute(lambda: self._links.send(links if team.leads() else [], tensors), "publishing", TO_LOWER)
 
     async def save(self, folder: Path) -> None:
@@ -144,7 +164,7 @@ class TrlLearner(Learner):
         await compute(lambda: state.load(self.trl, folder, self._job), "loading", TO_LOWER)
 
     async def export(self, folder: Path) -> None:
-        await compute(lambda: self._export(folder), "saving", TO_LOWER)
+        await compute(lambda: export.export(self.trl.model, self._job, folder), "saving", TO_LOWER)
 
     def packs(self, rows: list[Row]) -> list[Pack]:
         """Rows that share a pack share logits, and so a temperature."""
@@ -233,7 +253,7 @@ class TrlLearner(Learner):
         optimizer = self.trl.optimizer
         limit = self._job.trainer.max_grad_norm
         gradients = [p.grad for p in self._trained.values() if p.grad is not None]
-        norm = team.whole(torch.nn.utils.get_total_norm(gradients, foreach=True))
+        norm = weights.whole(torch.nn.utils.get_total_norm(gradients, foreach=True))
         finite = math.isfinite(norm)
         metrics = {"lr": schedule.get_last_lr()[0], "grad_norm": norm.item(), "non_finite_gradient": float(not finite)}
         if not finite:
@@ -256,17 +276,18 @@ class TrlLearner(Learner):
                 found[id(row)] = own.tolist()
         return [found[id(row)] for row in rows]
 
-    def _published(self) -> Iterator[tuple[str, Tensor]]:
+    def _published(self, on_meta: bool = False) -> Iterator[tuple[str, Tensor]]:
         """One at a time, so that a sharded model is never whole on a GPU."""
-        return ((name, team.whole(p.detach().to(self._sent_as))) for name, p in self._trained.items())
+        for name, parameter in self._trained.items():
+            if on_meta:
+                yield name, torch.empty(parameter.shape, dtype=self._sent_as, device="meta")
+            else:
+                yield name, weights.whole(parameter.detach().to(self._sent_as))
 
-    def _export(self, folder: Path) -> None:
-        if not self._spread.sharded:
-            return weights.export(self.trl.model, self._job, folder) if team.leads() else None
-        with tempfile.TemporaryDirectory(dir=folder if team.leads() else None) as gathered:
-            state.save(self.trl, Path(gathered), optimizer=False)
-            if team.leads():
-                weights.export_checkpoint(self._job, Path(gathered), folder)
+    def _for_vllm(self, on_meta: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """With the stored buffers, as vLLM loads each layer anew."""
+        model = self.trl.model
+        return export.renamed(model, chain(self._published(on_meta), export.buffers(model).items()))
 
 
 def _tokens(packs: list[Pack]) -> float:

@@ -1,7 +1,7 @@
 """The learner's end of a weight broadcast: NCCL between GPUs, and gloo between CPUs.
 
 Each server has a process group of its own, so that one can die or join without the others. The other end is in
-sampling/vllm/plugin/rlexp_vllm.py.
+models/vllm/plugin/rlexp_vllm.py.
 """
 
 import json
@@ -51,9 +51,11 @@ class Links:
         self._stores: dict[BroadcastLink, Any] = {}
         self._groups: dict[BroadcastLink, Any] = {}
 
-    def open(self, receivers: int, shapes: dict[str, list[int]], dtype: torch.dtype) -> BroadcastLink:
+    def open(self, receivers: int, tensors: Iterable[tuple[str, Tensor]]) -> BroadcastLink:
+        """The tensors give only their names, shapes and types, in the order in which they will be sent."""
         store, link = listen(self._host, receivers, PATIENCE)
-        plan = {"shapes": shapes, "dtype": str(dtype).removeprefix("torch."), "timeout": self._timeout}
+        listed = [(name, list(tensor.shape), str(tensor.dtype).removeprefix("torch.")) for name, tensor in tensors]
+        plan = {"tensors": listed, "timeout": self._timeout}
         store.set("plan", json.dumps(plan | {"device": self._device.type}))
         self._stores[link] = store
         return link

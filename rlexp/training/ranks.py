@@ -78,8 +78,8 @@ class Ranks(Learner):
         weights = (await self._each("describe", [(version,)] * len(self._workers)))[0]
         return replace(weights, source=self, places=tuple(worker.place for worker in self._workers))
 
-    async def write(self, folder: Path) -> None:
-        await self._all("write", folder)
+    async def write(self, folder: Path, as_loaded: bool = False) -> None:
+        await self._all("write", folder, as_loaded)
 
     async def link(self, receivers: int) -> BroadcastLink:
         return await self._all("link", receivers)
@@ -96,8 +96,8 @@ class Ranks(Learner):
     async def export(self, folder: Path) -> None:
         await self._all("export", folder)
 
-    async def _all(self, method: str, argument: Any) -> Any:
-        return (await self._each("do", [(method, argument)] * len(self._workers)))[0]
+    async def _all(self, method: str, *arguments: Any) -> Any:
+        return (await self._each("do", [(method, *arguments)] * len(self._workers)))[0]
 
     async def _each(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:
         async with self._turn:
@@ -148,5 +148,5 @@ class Rank:
     async def describe(self, version: int) -> Weights:
         return replace(await self._learner.publish(version), source=None, handle=None)
 
-    async def do(self, method: str, argument: Any) -> Any:
-        return await getattr(self._learner, method)(argument)
+    async def do(self, method: str, *arguments: Any) -> Any:
+        return await getattr(self._learner, method)(*arguments)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from rlexp.core.models import BroadcastLink
 from rlexp.training import links, weights
+from rlexp.training.shards import Shards
 
 T = TypeVar("T")
 
@@ -45,8 +47,9 @@ def share(value: T) -> list[T]:
     return values
 
 
-def whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+@cache
+def mesh(gpu: bool) -> Any:
+    return dist.device_mesh.init_device_mesh("cuda" if gpu else "cpu", (size(),))
 
 
 def cut_like(tensor: Tensor, parameter: Tensor) -> Tensor:
@@ -56,7 +59,7 @@ def cut_like(tensor: Tensor, parameter: Tensor) -> Tensor:
     return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
 
-class _Entry(nn.Module):
+class Entry(nn.Module):
     """DDP and FSDP act around one `forward`, and rlexp calls a model's body and head apart."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -70,15 +73,16 @@ class _Entry(nn.Module):
 class Spread:
     """A model on the team's ranks. All work on it goes through `run`."""
 
-    def __init__(self, model: nn.Module, accelerator: Any, sharded: bool, bf16: bool) -> None:
-        self.sharded = sharded
-        self._entry: Any = _Entry(model)
-        self.replicated = size() > 1 and not sharded and bool(weights.trained(model))
-        if sharded:
+    def __init__(self, model: nn.Module, accelerator: Any, shards: Shards | None, bf16: bool) -> None:
+        self.sharded = shards is not None
+        self._entry: Any = Entry(model)
+        self.replicated = size() > 1 and not shards and bool(weights.trained(model))
+        if shards:
             policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, torch.float32, cast_forward_inputs=False)
-            mesh = dist.device_mesh.init_device_mesh(accelerator.device.type, (size(),))
+            shards.to_meta()
             for module in (*weights.layers(model, "backend.parallel=fsdp"), self._entry):
-                fully_shard(module, mesh=mesh, mp_policy=policy)
+                fully_shard(module, mesh=mesh(accelerator.device.type == "cuda"), mp_policy=policy)
+            shards.put_back()
         elif self.replicated:
             with warnings.catch_warnings(
                 action="ignore", category=FutureWarning

@@ -108,7 +108,10 @@ class Trainer(Options):
     lora_alpha: PositiveFloat | None = None
     """By default, twice the rank."""
     lora_targets: list[str] = []
-    """The layers that get adapters, as in [q_proj,v_proj]. By default, every linear one but the head."""
+    """The layers that get adapters, as in [q_proj,v_proj]. By default, every linear one and every expert, but not the
+    head or a tower."""
+    qlora: bool = False
+    """With LoRA, hold the frozen linear layers in 4 bits (NF4). It needs the `qlora` extra."""
     gradient_checkpointing: Annotated[bool, Derived] = False
     """Compute each layer again in the backward pass, to save memory."""
     packing: Literal["auto", "tree", "flat"] = "auto"
@@ -195,7 +198,7 @@ class Trainer(Options):
             )
         if self.updates_per_step > self.tasks_per_step * self.group_size:
             raise ValueError("updates_per_step is above the episodes of a step. Lower it, or use trainer.passes")
-        if (self.lora_alpha or self.lora_targets) and not self.lora_rank:
-            raise ValueError("lora_alpha and lora_targets have no effect without LoRA. Set trainer.lora_rank=16")
+        if (self.lora_alpha or self.lora_targets or self.qlora) and not self.lora_rank:
+            raise ValueError("qlora, lora_alpha and lora_targets have no effect without LoRA. Set trainer.lora_rank=16")
         check_trl_options(self.trl, vars(self) | {"updates": self.updates})
         return self

@@ -1,6 +1,7 @@
 """The only file that knows TRL's and transformers' private names. The gradient test guards them."""
 
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -9,22 +10,26 @@ from typing import Any
 import torch
 from datasets import Dataset
 from torch import Tensor
-from trl import GRPOConfig, GRPOTrainer
 
 from rlexp.config.code import is_code
 from rlexp.core.errors import UserError, describe, shorten
 from rlexp.models.chat import load_tokenizer
-from rlexp.training import custom, weights
+from rlexp.training import custom
 from rlexp.training.backend import Job
+from rlexp.training.lora import lora_config
 from rlexp.training.tokens import Tokens
 from rlexp.training.trl_options import Passed
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "TRL currently supports vLLM")  # rlexp does not use TRL's way to vLLM
+    from trl import GRPOConfig, GRPOTrainer
 
 # Stands in for the accelerator in TRL's loss, whose metrics would otherwise need equal rows on every rank.
 _ALONE = SimpleNamespace(num_processes=1, gather=lambda values: values, reduce=lambda values, **_: values)
 
 
 class _Unplaced(GRPOConfig):
-    """The model stays on the CPU until it is sharded, as it may not fit one GPU."""
+    """The model holds only stand-ins until it is sharded."""
 
     place_model_on_device = False
 
@@ -43,10 +48,8 @@ def _refusals() -> Iterator[None]:
 class RowTrainer(GRPOTrainer):
     """TRL's model set-up, optimizer and loss, on rows. `train()` is never called: rlexp owns the loop."""
 
-    def __init__(self, job: Job, bf16: bool, gpu: bool, sharded: bool) -> None:
-        # A small step is lost in bf16 weights, so only frozen weights are stored that way.
-        model = weights.load(job, torch.bfloat16 if bf16 and job.trainer.lora_rank else torch.float32)
-        self.start = weights.fingerprint(model)
+    def __init__(self, model: Any, start: str, job: Job, gpu: bool, sharded: bool) -> None:
+        self.start = start
         self._settings = job.trainer
         self._scored: tuple[Tensor, Tensor] | None = None
         torch.manual_seed(job.seed)  # every rank starts with the same adapters
@@ -57,16 +60,21 @@ class RowTrainer(GRPOTrainer):
                 model=model,
                 args=arguments,
                 processing_class=load_tokenizer(job.model),
-                peft_config=weights.lora_config(model, job.trainer),
+                peft_config=lora_config(model, job.trainer),
                 # The constructor insists on these two; neither is used.
                 reward_funcs=lambda **_: None,
                 train_dataset=Dataset.from_dict({"prompt": [""]}),
             )
         self.current_gradient_accumulation_steps = 1
+        self.beta = job.trainer.kl  # only now, or TRL would load a reference model, and whole on each rank
+        for parameter in self.model.parameters():
+            if parameter.requires_grad:  # TRL keeps the adapters of a quantized model in bf16
+                parameter.data = parameter.data.float()
 
-    def create_accelerator_and_postprocess(self) -> None:
-        super().create_accelerator_and_postprocess()
-        self.accelerator.device_placement = not isinstance(self.args, _Unplaced)  # for the reference model
+    def in_optimizer_order(self, names: list[str]) -> list[str]:
+        """Those with weight decay come first. A name that the model lacks is an adapter's, which has it."""
+        undecayed = {name for name, _ in self.model.named_parameters()} - {*self.get_decay_parameter_names(self.model)}
+        return sorted(names, key=undecayed.__contains__)
 
     def add_optimizer(self) -> None:
         """Once the parameters are where they stay."""
@@ -148,17 +156,13 @@ def _arguments(job: Job, kind: type[GRPOConfig], gpu: bool, output_dir: str) -> 
         use_cpu=not gpu,
         bf16=False,  # `Network` casts, for the sampler too
         report_to="none",
-        # TRL loads the reference model with these, and would call them ignored if there is none.
-        model_init_kwargs={"device_map": None} | weights.load_options(job)
-        if trainer.kl and not trainer.lora_rank
-        else None,
         max_steps=trainer.steps * trainer.updates,
         learning_rate=trainer.lr,
         lr_scheduler_type="constant_with_warmup" if trainer.schedule == "constant" else trainer.schedule,
         warmup_steps=trainer.warmup * trainer.updates,
         weight_decay=trainer.weight_decay,
         temperature=job.temperature,
-        beta=trainer.kl,
+        beta=0,
         epsilon=trainer.clip_low,
         epsilon_high=trainer.clip_high + (trainer.loss == "cispo"),  # for CISPO, TRL takes the cap itself
         loss_type="cispo" if trainer.loss == "cispo" else "dapo",

@@ -26,9 +26,9 @@ class Trl(TrlSettings):
             allocator.use_one_heap()
 
     def check_checkpoint(self, checkpoint: Path) -> None:
-        from rlexp.training import weights
+        from rlexp.training import state
 
-        weights.read(checkpoint)
+        state.read(checkpoint)
 
     async def open(self, job: Job, cluster: Cluster) -> Learner:
         from rlexp.training.ranks import Ranks, load_learner
@@ -41,7 +41,7 @@ class Trl(TrlSettings):
 
     async def export(self, job: Job, checkpoint: Path, folder: Path) -> None:
         def write() -> None:
-            from rlexp.training.weights import export_checkpoint
+            from rlexp.training.export import export_checkpoint
 
             export_checkpoint(job, checkpoint, folder)
 

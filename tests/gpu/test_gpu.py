@@ -7,24 +7,25 @@ from pathlib import Path
 import pytest
 import torch
 from builders import check_bf16, forked_rows, gradient_after, random_rows
-from families import FAMILIES
+from families import FAMILIES, MULTIMODAL, make_family
 from helpers import RLEXP, lines, make_learner, make_model, summary
 
 from rlexp import Fault
 from rlexp.models import varlen
+from rlexp.models.auto import has_experts
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 EAGER = {"compile": False}
 
 
 def assert_close_to_fp32(kind, backend, teacher=False, **trainer):
-    model = make_model("model", kind, **FAMILIES[kind][0])
+    model = make_family(kind)
     rows = forked_rows(0, teacher)
     expected_metrics, expected = gradient_after(make_learner(model, 0.8, packing="flat", **trainer), rows)
     learner = make_learner(model, 0.8, "auto", backend, pack_tokens=200, **trainer)
     metrics, found = gradient_after(learner, rows)
     # In bf16 a few tokens go to other experts.
-    assert (found - expected).norm() / expected.norm() < (0.2 if kind in ("qwen3_moe", "gpt_oss") else 0.05)
+    assert (found - expected).norm() / expected.norm() < (0.2 if has_experts(learner.network.config) else 0.05)
     for name in {"entropy", "kl/reference", "teacher/top_kl"} & metrics.keys():
         assert metrics[name] == pytest.approx(expected_metrics[name], rel=0.05, abs=1e-3)
     return learner.network
@@ -48,10 +49,11 @@ def test_a_run_learns_resumes_and_exports(toy):
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", [*FAMILIES, *MULTIMODAL])
 def test_each_family_has_the_gradient_of_fp32(kind, lora_rank):
     network = assert_close_to_fp32(kind, EAGER, lora_rank=lora_rank)
-    assert (network.varlen, network.fused_head) == (FAMILIES[kind][1], True)
+    _, takes_varlen = FAMILIES[MULTIMODAL[kind][0] if kind in MULTIMODAL else kind]
+    assert (network.varlen, network.fused_head) == (takes_varlen, True)
 
 
 def test_a_teacher_and_an_entropy_bonus_have_the_gradient_of_fp32():

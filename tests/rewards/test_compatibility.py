@@ -12,7 +12,7 @@ from rlexp import UserError
 from rlexp.core.models import Model
 from rlexp.core.records import split_thought
 from rlexp.models.chat import ChatFormat
-from rlexp.models.replica import load_frozen
+from rlexp.models.loading import load_frozen
 from rlexp.models.tool_calls import tagged
 
 SPIES = """

@@ -56,6 +56,12 @@ def summary(run="run"):
     return json.loads(Path(run, "summary.json").read_text())
 
 
+def tensors_of(folder):
+    from safetensors.torch import load_file
+
+    return {name: tensor for file in Path(folder).glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
 def snapshot(folder):
     return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
 

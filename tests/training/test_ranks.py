@@ -9,14 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 from builders import random_rows
-from helpers import RLEXP, assert_counts_add_up, descendants, lines, running, summary, wait_for, write
-from safetensors.torch import load_file
+from helpers import RLEXP, assert_counts_add_up, descendants, lines, running, summary, tensors_of, wait_for, write
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from rlexp.core.models import Model
 from rlexp.runtime.local import LocalCluster
 from rlexp.training import links
 from rlexp.training.backend import Job
 from rlexp.training.ranks import balanced
+from rlexp.training.state import _mapped
 from rlexp.training.trainer import Trainer
 from rlexp.training.trl_backend import Trl
 
@@ -36,6 +37,10 @@ def drive(model, trainer, work, **backend):
 
 def saved(folder):
     state = torch.load(f"{folder}/learner.pt")
+    if state["format"] == 2:
+        dcp_to_torch_save(f"{folder}/shards", f"{folder}.pt")
+        shards = torch.load(f"{folder}.pt")
+        state = _mapped(lambda key, tensor: shards.get(key, tensor), state)
     return state["weights"], state["optimizer"]["state"]
 
 
@@ -65,7 +70,7 @@ def assert_two_ranks_are_one(tiny, parallel, options, **devices):
     found = two(steps("two", batches[1:], "start"))
     torch.testing.assert_close(saved("two"), saved("one"), atol=1e-6, rtol=1e-4)
     torch.testing.assert_close(found[1], expected[1], atol=1e-4, rtol=0)
-    torch.testing.assert_close(load_file("two-model/model.safetensors"), load_file("one-model/model.safetensors"))
+    torch.testing.assert_close(tensors_of("two-model"), tensors_of("one-model"))
     for ours, theirs in zip(found[0], expected[0], strict=True):
         same = {name: value for name, value in theirs.items() if name != "tokens/computed" and "memory" not in name}
         assert {name: ours[name] for name in same} == pytest.approx(same, rel=1e-3, abs=1e-6)
@@ -102,7 +107,7 @@ def test_a_broadcast_to_a_server_that_has_died_ends(monkeypatch, offline):
     monkeypatch.setattr(links, "PATIENCE", 0.2)
     sender = links.Links("127.0.0.1", torch.device("cpu"), timeout=600)
     tensors = iter([torch.ones(2)] * 3)
-    sender.send([sender.open(1, {}, torch.float32)], tensors)
+    sender.send([sender.open(1, [])], tensors)
     assert (list(tensors), sender._stores) == ([], {})
 
 

@@ -14,7 +14,7 @@ from rlexp.core.errors import UserError
 from rlexp.core.options import Options
 from rlexp.jobs.train.job import train
 from rlexp.launch.slurm import scheduler
-from rlexp.launch.slurm.script import Allocation, allocate, script
+from rlexp.launch.slurm.script import Allocation, allocate, script, with_memory
 from rlexp.plan import paths
 from rlexp.plan.overrides import load_settings, own_options, resumed_folder
 from rlexp.plan.placement import gpus_needed
@@ -58,7 +58,7 @@ def slurm_job(words: Sequence[str], own_folders: Sequence[Path]) -> None:
     if debug and resumed:
         raise UserError("profile=debug starts a run of two steps, and cannot resume one. Leave one of the two out.")
     settings = load_settings([*overrides, *(DEBUG if debug else ())], own_folders)
-    allocation = allocation_of(settings)
+    allocation = with_memory(allocation_of(settings), [settings])
     run = settings.run
     for env in (owner["env"] for owner in (settings.tree, *settings.tree["sources"].values())):
         if env["type"] in ("dataset", "harbor") and not (env["path"] or env.get("repo")):  # the job would die of it

@@ -1,14 +1,20 @@
 """The sbatch script of one run."""
 
+import logging
 import math
 import shlex
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rlexp.core.errors import UserError
+from rlexp.plan.facts import shape_of
+from rlexp.plan.memory import host_memory
+from rlexp.plan.settings import Settings
 from rlexp.plan.slurm_site import SlurmSite
 from rlexp.runtime.ray import NO_PROBES
+
+log = logging.getLogger(__name__)
 
 CPUS_PER_GPU = 8
 
@@ -48,6 +54,7 @@ class Allocation:
     # These are for each node.
     gpus: int
     cpus: int
+    memory_gb: int | None
 
 
 def allocate(site: SlurmSite, gpus: int) -> Allocation:
@@ -60,7 +67,29 @@ def allocate(site: SlurmSite, gpus: int) -> Allocation:
         )
     # Across nodes it takes whole ones: a tensor-parallel server may not fit what an even split leaves.
     each = site.gpus_per_node if fewest > 1 else gpus
-    return Allocation(nodes, each, site.cpus or CPUS_PER_GPU * (each or 1))
+    return Allocation(nodes, each, site.cpus or CPUS_PER_GPU * (each or 1), site.memory_gb)
+
+
+def with_memory(allocation: Allocation, jobs: list[Settings]) -> Allocation:
+    """A site's default is seldom enough for a job on GPUs."""
+    site = jobs[0].cluster
+    if site.memory_gb or not allocation.gpus or any(name.startswith("mem") for name in site.sbatch):
+        return allocation
+    try:
+        needs = [_host_memory(job, allocation.gpus) for job in jobs if job.backend.loads_model]
+    except UserError as error:
+        log.warning("The job asks for no memory, as its model's size is not known. Set cluster.memory_gb. %s", error)
+        return allocation
+    return replace(allocation, memory_gb=math.ceil(max(needs) / 2**30) if needs else None)
+
+
+def _host_memory(job: Settings, gpus: int) -> float:
+    """By its fullest node."""
+    ranks = min(gpus, job.backend.gpus_of(gpus))
+    server = job.sampler.server()
+    server_gpus = min(gpus, job.sampler.own_gpus or ranks) if server else 0
+    sharded = getattr(job.backend, "parallel", None) == "fsdp"
+    return host_memory(shape_of(job), job.trainer.lora_rank, ranks, sharded, server_gpus, job.sampler.gpus_together)
 
 
 def gres(site: SlurmSite, allocation: Allocation) -> str | None:
@@ -83,7 +112,7 @@ def script(site: SlurmSite, allocation: Allocation, name: str, folder: Path, wor
         "ntasks-per-node": 1,
         "cpus-per-task": allocation.cpus,
         "gres": gres(site, allocation),
-        "mem": site.memory_gb and f"{site.memory_gb}G",
+        "mem": allocation.memory_gb and f"{allocation.memory_gb}G",
         "output": str(folder / "slurm").replace("%", "%%") + "/%j.log",
         "open-mode": "append",
         "requeue": True,

@@ -4,7 +4,7 @@ import logging
 import socket
 from contextlib import ExitStack
 
-from rlexp.core import placement
+from rlexp.core import machine
 
 log = logging.getLogger(__name__)
 
@@ -15,8 +15,8 @@ THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 def slots(wanted: int, jobs: int, gpus_each: int = 1) -> list[dict[str, str]]:
     """The environment variables of each slot. A lone job keeps the whole machine."""
-    visible = placement.visible_gpus()
-    cores = placement.cores()
+    visible = machine.visible_gpus()
+    cores = machine.cores()
     gpus = [",".join(visible[end - gpus_each : end]) for end in range(gpus_each, len(visible) + 1, gpus_each)]
     count = min((len(gpus) or cores) if wanted == -1 else wanted, jobs)
     if count <= 1:

@@ -14,7 +14,7 @@ from typing import Any
 
 from rlexp.core.errors import Fault, UserError, shorten, suggest
 from rlexp.launch.slurm import scheduler
-from rlexp.launch.slurm.script import allocate, gres, preamble
+from rlexp.launch.slurm.script import allocate, gres, preamble, with_memory
 from rlexp.launch.sweep.launcher import Output, start_job
 from rlexp.plan.placement import gpus_needed
 from rlexp.plan.settings import Settings
@@ -56,7 +56,7 @@ def launcher_options(given: dict[str, Any], jobs: Sequence[Settings]) -> dict[st
         "timeout_min": site.minutes,
         "cpus_per_task": None if "cpus_per_gpu" in given else allocation.cpus,
         "gres": None if GPU_OPTIONS & given.keys() else gres(site, allocation),
-        "mem_gb": site.memory_gb,
+        "mem_gb": None if any(name.startswith("mem") for name in given) else with_memory(allocation, jobs).memory_gb,
         "signal_delay_s": site.warning_seconds,
         "max_num_timeout": REQUEUES,
         "additional_parameters": site.sbatch,

@@ -16,6 +16,8 @@ from rlexp.runtime.http import HttpClient, Transient
 POLL_SECONDS = 1
 # A server that is loading weights may be slow to answer, but not this slow.
 HEALTH_SECONDS = 60
+# vLLM refuses more. The sampler itself cuts a reply at any of the others.
+MOST_STOP_TEXTS = 4
 
 
 class Down(Fault):
@@ -113,7 +115,8 @@ class Client:
 
     async def load_adapter(self, folder: Path) -> None:
         name = f"rlexp-{uuid.uuid4().hex}"  # never one that a broken connection or a killed run has left there
-        await self._ask("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+        body = {"lora_name": name, "lora_path": str(folder), "is_3d_lora_weight": _stacks_experts(folder)}
+        await self._ask("/v1/load_lora_adapter", body)
         await self.drop_adapter()
         self._model = name
 
@@ -159,6 +162,13 @@ class Client:
         return Down(self._failure.result())
 
 
+def _stacks_experts(folder: Path) -> bool:
+    """Whether an adapter has one matrix for all the experts of a layer, which vLLM must be told."""
+    from safetensors import safe_open
+
+    return any(".experts.lora_" in name for name in safe_open(folder / "adapter_model.safetensors", "numpy").keys())  # noqa: SIM118
+
+
 def _body(request: Request) -> dict[str, Any]:
     return {
         "prompt": request.prompt_ids,
@@ -174,7 +184,7 @@ def _body(request: Request) -> dict[str, Any]:
         "frequency_penalty": 0,
         "ignore_eos": True,
         "stop_token_ids": sorted(request.stop_ids),
-        "stop": request.stop_texts.texts if request.stop_texts else [],
+        "stop": request.stop_texts.texts[:MOST_STOP_TEXTS] if request.stop_texts else [],
         "skip_special_tokens": False,
         "logprobs": 0,
         "return_token_ids": True,

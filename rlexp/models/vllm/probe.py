@@ -9,7 +9,7 @@ from rlexp.core.errors import shorten
 from rlexp.runtime.programs import ProgramFailed, run
 
 OLDEST = (0, 32)
-NEWEST = (0, 35)
+NEWEST = (0, 36)
 SECONDS = 300
 QUIET = {"VLLM_NO_USAGE_STATS": "1"}
 

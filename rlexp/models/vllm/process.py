@@ -13,14 +13,18 @@ from rlexp.core.errors import UserError, shorten
 from rlexp.core.models import Model
 from rlexp.core.placement import LOOPBACK
 from rlexp.core.secrets import redact
+from rlexp.models.auto import config_of, has_experts, has_tower
 from rlexp.models.vllm.probe import QUIET
 from rlexp.models.vllm.settings import VllmOptions
 from rlexp.runtime.programs import tied
 
 PLUGIN = Path(__file__).with_name("plugin")
 ENTRY = "vllm.entrypoints.launchers.api_server.entry"
-# The first opens the routes that pause a server and load weights, and the second those for adapters.
-NEEDED = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+NEEDED = {
+    "VLLM_SERVER_DEV_MODE": "1",  # opens the routes that pause a server and load weights
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "VLLM_RELOAD_MODE": "layerwise",  # the default of 0.36 refuses weights that come without a frozen tower
+}
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # On a CPU, vLLM dies if it cuts the prompt of a seeded request into chunks.
 ON_CPU = {"enable_chunked_prefill": False, "kv_cache_memory_bytes": 1 << 30, "enforce_eager": True}
@@ -29,6 +33,7 @@ TAIL_BYTES = 1 << 16
 
 def needed_options(model: Model, lora_rank: int, bf16: bool) -> dict[str, Any]:
     """What any server must have, whoever starts it."""
+    config = config_of(model)
     options = {
         "model": model.name,
         "revision": model.revision,
@@ -36,21 +41,34 @@ def needed_options(model: Model, lora_rank: int, bf16: bool) -> dict[str, Any]:
         "dtype": "bfloat16" if bf16 else "float32",
         "logprobs_mode": "processed_logprobs",  # after temperature
         "generation_config": "vllm",  # not the model's own top-k and length limit
+        "language_model_only": has_tower(config) or None,
     }
     if not lora_rank:
         return options | {"worker_extension_cls": "rlexp_vllm.Worker"}
-    if lora_rank > LORA_RANKS[-1]:
-        raise UserError(f"vLLM takes adapters up to rank {LORA_RANKS[-1]}. Lower trainer.lora_rank.")
-    return options | {"enable_lora": True, "max_lora_rank": min(rank for rank in LORA_RANKS if rank >= lora_rank)}
+    # PEFT doubles the rank where an expert's two input matrices are fused.
+    factor = 2 if has_experts(config) else 1
+    if factor * lora_rank > LORA_RANKS[-1]:
+        raise UserError(f"vLLM takes adapters up to rank {LORA_RANKS[-1] // factor}. Lower trainer.lora_rank.")
+    return options | {
+        "enable_lora": True,
+        "max_lora_rank": min(rank for rank in LORA_RANKS if rank >= factor * lora_rank),
+        "enable_mixed_moe_lora_format": has_experts(config) or None,
+    }
 
 
-def own_options(settings: VllmOptions, gpu: bool) -> dict[str, Any]:
+def own_options(settings: VllmOptions, gpu: bool, qlora: bool) -> dict[str, Any]:
     """What a server that rlexp starts gets besides."""
-    options = {"middleware": "rlexp_vllm.Guard", "disable_uvicorn_access_log": True}
+    options: dict[str, Any] = {"middleware": "rlexp_vllm.Guard", "disable_uvicorn_access_log": True}
     if not gpu:
         return options | ON_CPU | settings.vllm
-    sizes = {"tensor_parallel_size": settings.tensor_parallel, "gpu_memory_utilization": settings.memory_share}
-    return options | sizes | {"enable_sleep_mode": (settings.colocated and settings.sleep) or None} | settings.vllm
+    options |= {
+        "tensor_parallel_size": settings.tensor_parallel,
+        "gpu_memory_utilization": settings.memory_share,
+        "max_model_len": -1,  # the model's own context, or as much of it as the cache holds
+        "enable_sleep_mode": (settings.colocated and settings.sleep) or None,
+        "quantization": "bitsandbytes" if qlora else None,
+    }
+    return options | {name.replace("-", "_"): value for name, value in settings.vllm.items()}
 
 
 def flags(options: Mapping[str, Any]) -> list[str]:

@@ -34,7 +34,8 @@ class VllmSampler:
         broadcast = not weights.lora_rank and (
             between_gpus if settings.sync == "auto" else settings.sync == "broadcast"
         )
-        self._sync = Sync(site.scratch(settings.sync_dir or (site.folder if settings.base_url else None)), broadcast)
+        parent = settings.sync_dir or (site.folder if settings.base_url else None)
+        self._sync = Sync(site.scratch(weights.size, parent), broadcast)
         self._sleeps = settings.colocated and settings.sleep and bool(weights.source)
         self._weights: Weights | None = weights  # None while the learner changes them
         self._weights_lock = asyncio.Lock()

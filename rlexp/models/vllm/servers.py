@@ -13,7 +13,8 @@ from rlexp.core.errors import Fault, UserError
 from rlexp.core.models import Model, Weights
 from rlexp.core.placement import Lost, Place, Worker
 from rlexp.core.waiting import deadline, first
-from rlexp.models.adapters import merged
+from rlexp.models.adapters import holder_of, merged
+from rlexp.models.loading import trainable
 from rlexp.models.settings import Site
 from rlexp.models.vllm import process
 from rlexp.models.vllm.client import HEALTH_SECONDS, POLL_SECONDS, Client, Down, Refused
@@ -34,25 +35,11 @@ class VllmServer:
         pass
 
 
-def _check_model(weights: Weights) -> None:
-    from transformers import AutoConfig
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    model = weights.model
-    config = AutoConfig.from_pretrained(model.name, **model.hub_options)
-    trained = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-    if trained and config.get_text_config() is not config and trained not in (config.architectures or [trained]):
-        raise UserError(  # vLLM would take such an adapter, and apply none of it
-            f"Only the text part of {model.name} is trained, and vLLM names its weights differently. Save that part "
-            "with AutoModelForCausalLM's save_pretrained and name its folder, or set sampler=local."
-        )
+def servers_of(settings: VllmOptions, weights: Weights, site: Site) -> list[VllmServer]:
     if weights.lora_rank and weights.places[0].gpus and not weights.bf16:
         raise UserError("On a GPU, vLLM has no adapters in fp32. Set backend.precision=bf16, or sampler=local.")
-
-
-def servers_of(settings: VllmOptions, weights: Weights, site: Site) -> list[VllmServer]:
-    weights = replace(weights, model=merged(weights.model))
-    _check_model(weights)
+    takes_full_weights = weights.source and not weights.lora_rank
+    weights = replace(weights, model=(trainable if takes_full_weights else merged)(weights.model))
     needed = process.needed_options(weights.model, weights.lora_rank, weights.bf16)
     if settings.base_url:
         return [OutsideServer(url, settings, needed) for url in settings.base_url]
@@ -62,7 +49,8 @@ def servers_of(settings: VllmOptions, weights: Weights, site: Site) -> list[Vllm
         site.cluster.worker(f"vLLM server {n}", gpus=0 if at else width, beside=at) for n, at in enumerate(beside)
     ]
     logs = site.folder.absolute() / "logs"
-    return [OwnServer(worker, settings, needed, logs / f"vllm-{number}.log") for number, worker in enumerate(workers)]
+    options = needed | process.own_options(settings, bool(weights.places[0].gpus or settings.gpus), weights.qlora)
+    return [OwnServer(worker, settings, options, logs / f"vllm-{number}.log") for number, worker in enumerate(workers)]
 
 
 def _beside(ranks: tuple[Place, ...], width: int) -> list[Any]:
@@ -81,13 +69,13 @@ async def _until_it_answers(client: Client) -> None:
 
 
 class OwnServer(VllmServer):
-    def __init__(self, worker: Worker, settings: VllmOptions, needed: dict[str, Any], log: Path) -> None:
+    def __init__(self, worker: Worker, settings: VllmOptions, options: dict[str, Any], log: Path) -> None:
         self.name = worker.name
         self.lives = settings.restarts
         self.advice = f" Its log is {log}."
         self._worker = worker
         self._settings = settings
-        self._needed = needed
+        self._options = options
         self._log = log
 
     async def connect(self) -> Client:
@@ -98,8 +86,7 @@ class OwnServer(VllmServer):
             try:
                 await worker.start(process.ServerProcess.create, self._log)
                 gpu = bool(worker.place.gpus)
-                options = self._needed | process.own_options(settings, gpu)
-                url = await worker.call("launch", settings.interpreter, options, worker.place.host, key, gpu)
+                url = await worker.call("launch", settings.interpreter, self._options, worker.place.host, key, gpu)
                 async with Client(url, key, settings.timeout).closed_on_failure() as client:
                     if ending := await first(_until_it_answers(client), worker.call("ended")):
                         raise Fault(f"{self.name} did not start: {ending}\nCheck sampler.vllm and sampler.gpu_memory.")
@@ -138,8 +125,11 @@ class OutsideServer(VllmServer):
             raise self._unfit("does not let its weights be changed") from None
         if config["model_config"]["logprobs_mode"] != self._needed["logprobs_mode"]:
             raise self._unfit("gives logprobs from before the temperature")
-        if (config.get("lora_config") or {}).get("max_lora_rank", 0) < self._needed.get("max_lora_rank", 0):
+        lora = config.get("lora_config") or {}
+        if lora.get("max_lora_rank", 0) < self._needed.get("max_lora_rank", 0):
             raise self._unfit("takes no adapter of this rank")
+        if self._needed.get("enable_mixed_moe_lora_format") and not lora.get("enable_mixed_moe_lora_format"):
+            raise self._unfit("cannot read the adapters of this model's experts")
         parallel = config["parallel_config"]
         if parallel["data_parallel_size"] > 1:
             raise self._unfit("is data-parallel, where rlexp needs a URL for each copy")
@@ -155,7 +145,7 @@ class OutsideServer(VllmServer):
 
 async def check_running(url: str, settings: VllmOptions, model: Model, lora_rank: int) -> None:
     """Once, without waiting for it to come up."""
-    server = OutsideServer(url, settings, process.needed_options(model, lora_rank, bf16=True))
+    server = OutsideServer(url, settings, process.needed_options(holder_of(model), lora_rank, bf16=True))
     async with aclosing(Client(url, os.environ.get("VLLM_API_KEY"), HEALTH_SECONDS)) as client:
         if not await client.answers():
             raise UserError("it does not answer. Start it, or check sampler.base_url.")

@@ -11,7 +11,9 @@ from rlexp.models.settings import SamplerSettings, ServerShare
 from rlexp.models.vllm import probe
 from rlexp.runtime.programs import python_for
 
-INSTALL = "Run `make vllm`, or install vllm==0.32.* in an environment of its own and name its Python in sampler.python."
+INSTALL = "Install rlexp with its `vllm` extra, or name a Python that has vLLM 0.32 to 0.36 in sampler.python."
+# Of a GPU that it shares, where what the others leave is not known.
+CROWDED_SHARE = 0.3
 # Engine options that rlexp sets → what to use instead.
 OURS = {
     "model": "model.name",
@@ -37,7 +39,7 @@ class VllmOptions(SamplerSettings):
     tensor_parallel: PositiveInt = 1
     """GPUs of each server."""
     gpu_memory: float | None = Field(None, gt=0, le=1)
-    """The share of each GPU's memory that vLLM takes: by default 0.9 of its own, or 0.3 of the learner's."""
+    """The share of each GPU's memory that vLLM takes: by default 0.9 of its own, or what the resting learner leaves."""
     sleep: bool = True
     """On the learner's GPUs, free their memory during each update."""
     base_url: list[str] = []
@@ -49,7 +51,7 @@ class VllmOptions(SamplerSettings):
     sync: Literal["auto", "files", "broadcast"] = "auto"
     """How full weights reach it. `auto` is a broadcast (NCCL) to GPUs of its own, and otherwise files."""
     sync_dir: str | None = None
-    """Where those files go. By default TMPDIR, or the run folder if servers may be on other machines."""
+    """Where those files go. By default /dev/shm or TMPDIR, or the run folder if servers may be on other machines."""
     max_requests: PositiveInt = 512
     """Requests that one server has at once."""
     restarts: NonNegativeInt = 3
@@ -87,7 +89,7 @@ class VllmOptions(SamplerSettings):
 
     @property
     def memory_share(self) -> float:
-        return self.gpu_memory or (0.3 if self.colocated else 0.9)
+        return self.gpu_memory or (CROWDED_SHARE if self.colocated else 0.9)
 
     @property
     def interpreter(self) -> str:
@@ -110,17 +112,20 @@ class VllmOptions(SamplerSettings):
             raise UserError("To score the model that a server already has, add sampler=openai.")
         return self.model_copy(update={"gpus": self.gpus or self.tensor_parallel}) if gpus else self, 0
 
-    def server(self, context: int) -> ServerShare | None:
+    def server(self) -> ServerShare | None:
         if self.base_url:
             return None
         length = self.vllm.get("max_model_len")
         return ServerShare(
-            share=self.memory_share,
+            share=None if self.colocated and self.sleep and not self.gpu_memory else self.memory_share,
             tensor_parallel=self.tensor_parallel,
-            context=length if isinstance(length, int) else context,
+            context=length if isinstance(length, int) and length > 0 else None,
             colocated=self.colocated,
             sleeps=self.sleep,
         )
+
+    def taking(self, share: float) -> SamplerSettings:
+        return self.model_copy(update={"gpu_memory": share})
 
     def where(self, learner_gpus: int) -> str:
         if self.base_url:

@@ -110,7 +110,7 @@ class RemoteBackend(Backend):
         return await self._start(job, {"CUDA_VISIBLE_DEVICES": ",".join(place.gpus)})
 
     async def export(self, job: Job, checkpoint: Path, folder: Path) -> None:
-        from rlexp.training.weights import merge_adapter
+        from rlexp.training.export import merge_adapter
 
         learner = await self._start(job, {})
         try:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,10 +26,7 @@ class Worker:
         return [self.rank]
 
     def rlexp_load(self, folder: str) -> None:
-        from safetensors import safe_open
-
-        with safe_open(os.path.join(folder, "model.safetensors"), "pt") as file:
-            self._rlexp_reload((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+        self._rlexp_reload(_stored(folder))
 
     def rlexp_receive(self, host: str, port: int, receivers: int) -> None:
         if (host, port) not in _links:
@@ -48,6 +46,14 @@ class Worker:
                     head.quant_method.process_weights_after_loading(head)
 
 
+def _stored(folder: str) -> Iterator[tuple[str, torch.Tensor]]:
+    from safetensors import safe_open
+
+    for path in sorted(Path(folder).glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            yield from ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+
+
 class _Link:
     def __init__(self, host: str, port: int, rank: int, size: int) -> None:
         self._store = dist.TCPStore(host, port, timeout=timedelta(seconds=120))
@@ -64,11 +70,10 @@ class _Link:
         return dist.ProcessGroupNCCL(self._store, *self._seat, options)
 
     def receive(self, gpu: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
-        dtype = getattr(torch, self._plan["dtype"])
         device = gpu if self._plan["device"] == "cuda" else "cpu"
         self._store.add("listening", 1)
-        for name, shape in self._plan["shapes"].items():
-            tensor = torch.empty(shape, dtype=dtype, device=device)
+        for name, shape, dtype in self._plan["tensors"]:
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
             self._group.broadcast(tensor, 0).wait()
             yield name, tensor
 
