@@ -1,6 +1,7 @@
 """Rows to packs: what one forward and backward pass holds, under a token budget."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -67,31 +68,43 @@ class FlatPack:
 Pack = TreePack | FlatPack
 
 
+class LexicalOrder:
+    """Rows in lexical order, with each one's length and what it shares with the one before."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows = sorted(rows, key=_inputs)
+        inputs = [np.array(_inputs(row)) for row in self.rows]
+        self.lengths = [len(own) for own in inputs]
+        self.shared = [shared_length(inputs[i - 1], inputs[i]) if i else 0 for i in range(len(rows))]
+
+    def cut(self, budget: float, keys_per_token: float) -> Iterator[range]:
+        """Fills each pack, then cuts it at the shallowest fork in its second half. A row's path counts as keys."""
+        start = 0
+        while start < len(self.rows):
+            end = start + 1
+            tokens = keys = self.lengths[start]
+            stretched = tokens + budget // 2 if tokens > budget else budget
+            while end < len(self.rows):
+                # Rows that share a long prefix ride along with one that alone is over the budget.
+                limit = stretched if self.shared[end] > budget // 2 else budget
+                tokens += self.lengths[end] - self.shared[end]
+                keys += self.lengths[end]
+                if tokens > limit or keys > keys_per_token * limit:
+                    break
+                end += 1
+            if end < len(self.rows):  # the next pack computes the shared prefix again, so cut where it is shortest
+                end = min(range(end, (start + end) // 2, -1), key=self.shared.__getitem__)
+            yield range(start, end)
+            start = end
+
+
 def tree_packs(rows: list[Row], budget: int, keys_per_token: float = math.inf) -> list[Pack]:
-    """Fills each pack, then cuts it at the shallowest fork in its second half. Each row's whole path counts as keys."""
-    rows = sorted(rows, key=_inputs)
-    inputs = [np.array(_inputs(row)) for row in rows]
-    shared = [shared_length(inputs[i - 1], inputs[i]) if i else 0 for i in range(len(rows))]
+    order = LexicalOrder(rows)
     packs: list[Pack] = []
-    start = 0
-    while start < len(rows):
-        end = start + 1
-        tokens = len(inputs[start])
-        # Rows that add little ride along with a prefix that alone is over the budget.
-        limit = tokens + budget // 2 if tokens > budget else budget
-        keys = tokens
-        while end < len(rows):
-            tokens += len(inputs[end]) - shared[end]
-            keys += len(inputs[end])
-            if tokens > limit or keys > keys_per_token * limit:
-                break
-            end += 1
-        if end < len(rows):  # the next pack computes the shared prefix again, so cut where it is shortest
-            end = min(range(end, (start + end) // 2, -1), key=shared.__getitem__)
+    for places in order.cut(budget, keys_per_token):
         packs.append(pack := TreePack())
-        for i in range(start, end):
-            pack.add(rows[i], shared[i] if i > start else 0)
-        start = end
+        for place in places:
+            pack.add(order.rows[place], order.shared[place] if pack.rows else 0)
     return packs
 
 

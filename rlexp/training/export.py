@@ -99,9 +99,23 @@ def write_adapter(model: Any, tensors: Named, folder: Path, as_loaded: bool) -> 
     own: Named = [(name.replace(".default", "").removeprefix(PEFT_PREFIX), tensor) for name, tensor in tensors]
     if team.leads():
         model.peft_config["default"].save_pretrained(folder)
-        named = own if as_loaded else renamed(model, own)
+        named = own if as_loaded else renamed(model, _ungated_by_expert(_base(model), own))
         stored = {PEFT_PREFIX + name: tensor.cpu().contiguous() for name, tensor in named}
         save_file(stored, folder / "adapter_model.safetensors")
+
+
+def _ungated_by_expert(model: Any, tensors: Named) -> Iterator[tuple[str, Tensor]]:
+    """vLLM would cut the stacked adapter of experts without a gate in two, so each of those gets one of its own."""
+    for name, tensor in tensors:
+        path, _, matrix = name.removesuffix(".weight").rpartition(".")
+        layer = model.get_submodule(path)
+        if not (isinstance(layer, ParamWrapper) and hasattr(layer.get_base_layer(), "up_proj")):
+            yield name, tensor
+            continue
+        count = layer.num_experts
+        parts = tensor.chunk(count) if matrix == "lora_A" else tensor.unflatten(1, (-1, count)).unbind(2)
+        for expert, part in enumerate(parts):
+            yield f"{path.removesuffix('.base_layer')}.{expert}.{layer.parameter_name}.{matrix}.weight", part.clone()
 
 
 @torch.no_grad()

@@ -61,7 +61,7 @@ class TrlLearner(Learner):
         model = self._load(torch.bfloat16 if bf16 and trainer.lora_rank else torch.float32, sharded)
         start = weights.fingerprint(model)
         shards = Shards(model) if sharded else None
-        self.trl = trl = RowTrainer(model, start, job, gpu, sharded)
+        self.trl = trl = RowTrainer(model, start, job, gpu)
         self._spread = Spread(trl.model, trl.accelerator, shards, bf16)
         self.network = self._network(self._spread, model, bf16)
         self._reference = None
@@ -84,15 +84,17 @@ class TrlLearner(Learner):
     def rehearse(self, prompt: int, reply: int) -> None:
         """A pass over the longest row, so that it cannot end the run hours later. It leaves no gradient."""
         length = prompt + reply
-        gpu = self.network.device.type == "cuda"
+        gpu = bool(self._place.gpus)
         row = Row(ids=[0] * length, positions=list(range(max(prompt, 1), length)))
-        # A GPU also gets a full pack and room for Adam's moments. On a CPU that would only take time.
+        # A GPU also gets a full pack, an earlier pack's gradient and room for Adam's moments. On a CPU that would only
+        # take time.
         count = max(1, self._pack_tokens // length) if gpu else 1
         firsts = (number % self.network.config.vocab_size for number in range(count))  # so that rows share nothing
         pack = self._packs([replace(row, ids=[first, *row.ids[1:]]) for first in firsts])[0]
         copies = self._job.trainer.optimizer_bytes // 4 if gpu else 0
         moments = [torch.empty_like(parameter) for parameter in self._trained.values() for _ in range(copies)]
-        self._spread.run(lambda: pack_logprobs(self.network, pack, 1)).logprobs.sum().backward()
+        for own in [FILLER, pack] if gpu else [pack]:
+            self._spread.run(partial(pack_logprobs, self.network, own, 1)).logprobs.sum().backward()
         self.trl.optimizer.zero_grad()
         moments.clear()
 
@@ -118,12 +120,12 @@ class TrlLearner(Learner):
             log.debug("Fast paths: %s", fast_paths.switch_on(paths, network, spread, encode, trainer.pack_tokens))
         return network
 
-    async def step(self, rows: list[Row]) -> dict[str, float]:
-        metrics = await compute(lambda: self.backward(rows) | self._update(), "the update", TO_LOWER)
+    async def step(self, *parts: list[Row]) -> dict[str, float]:  # type: ignore[override]
+        metrics = await compute(lambda: self.backward(*parts) | self._update(), "the update", TO_LOWER)
         return {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
 
-    async def logprobs(self, rows: list[Row]) -> list[list[float]]:
-        return await compute(lambda: self._logprobs(rows), "scoring", TO_LOWER)
+    async def logprobs(self, *parts: list[Row]) -> list[list[float]]:  # type: ignore[override]
+        return await compute(lambda: self._logprobs(*parts), "scoring", TO_LOWER)
 
     async def publish(self, version: int) -> Weights:
         if self._place.gpus:  # a colocated vLLM needs that memory to wake up in
@@ -166,10 +168,13 @@ class TrlLearner(Learner):
     async def export(self, folder: Path) -> None:
         await compute(lambda: export.export(self.trl.model, self._job, folder), "saving", TO_LOWER)
 
-    def packs(self, rows: list[Row]) -> list[Pack]:
-        """Rows that share a pack share logits, and so a temperature."""
-        temperatures = dict.fromkeys(row.temperature for row in rows)
-        return [pack for one in temperatures for pack in self._packs([r for r in rows if r.temperature == one])]
+    def packs(self, *parts: list[Row]) -> list[Pack]:
+        """Each part is packed by itself. Rows that share a pack share logits, and so a temperature."""
+        packs = []
+        for rows in parts:
+            for temperature in dict.fromkeys(row.temperature for row in rows):
+                packs += self._packs([row for row in rows if row.temperature == temperature])
+        return packs
 
     def _packs(self, rows: list[Row]) -> list[Pack]:
         packing = self._job.trainer.packing
@@ -189,13 +194,13 @@ class TrlLearner(Learner):
         """FSDP communicates in every pass."""
         return packs + [FILLER] * (max(team.share(len(packs))) - len(packs)) if self._spread.sharded else packs
 
-    def backward(self, rows: list[Row]) -> dict[str, float]:
+    def backward(self, *parts: list[Row]) -> dict[str, float]:
         """Adds the gradient of all ranks' rows to the parameters."""
-        while not (found := self._try_packs(self.packs(rows))):
+        while not (found := self._try_packs(self.packs(*parts))):
             self.trl.optimizer.zero_grad()
             torch.cuda.empty_cache()
             log.warning("Memory ran out in an update. It starts again, in packs of %d tokens.", self._pack_tokens)
-        if self._spread.replicated and any(team.share(bool(rows))):
+        if self._spread.replicated and any(team.share(any(parts))):
             # DDP averages in a pass of its own, so that until here a rank can start again alone.
             (self._spread.run(partial(pack_logprobs, self.network, FILLER, 1))[0].sum() * 0).backward()
         return _over_ranks(*found)
@@ -268,13 +273,13 @@ class TrlLearner(Learner):
         return metrics
 
     @torch.no_grad()
-    def _logprobs(self, rows: list[Row]) -> list[list[float]]:
+    def _logprobs(self, *parts: list[Row]) -> list[list[float]]:
         found = {}
-        for pack in self._in_step(self.packs(rows)):
+        for pack in self._in_step(self.packs(*parts)):
             logprobs = self._scored(self._spread, self.network, pack)
             for row, own in zip(pack.rows, logprobs.split([len(r.positions) for r in pack.rows]), strict=True):
                 found[id(row)] = own.tolist()
-        return [found[id(row)] for row in rows]
+        return [found[id(row)] for part in parts for row in part]
 
     def _published(self, on_meta: bool = False) -> Iterator[tuple[str, Tensor]]:
         """One at a time, so that a sharded model is never whole on a GPU."""

@@ -2,10 +2,9 @@
 
 import asyncio
 import os
-from bisect import bisect_left
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,38 +40,40 @@ async def load_learner(job: Job, backend: TrlSettings, place: Place) -> "TrlLear
     return learner
 
 
-def balanced(rows: list[Row], ranks: int) -> list[list[Row]]:
-    """About the same tokens for each rank. Rows stay in lexical order, so that most keep their shared prefixes."""
-    rows = sorted(rows, key=lambda row: row.ids)
-    ends = list(accumulate(len(row.ids) for row in rows))
-    middles = [end - len(row.ids) / 2 for end, row in zip(ends, rows, strict=True)]
-    cuts = [bisect_left(middles, max(ends, default=0) * rank / ranks) for rank in range(ranks + 1)]
-    return [rows[cuts[rank] : cuts[rank + 1]] for rank in range(ranks)]
-
-
 class Ranks(Learner):
-    def __init__(self, workers: list[Worker]) -> None:
+    def __init__(self, workers: list[Worker], job: Job, backend: TrlSettings) -> None:
         self._workers = workers
+        self._pack_tokens = job.trainer.pack_tokens
+        self._is_sharded = backend.parallel == "fsdp" and len(workers) > 1
         self._turn = asyncio.Lock()  # ranks that saw two calls in different orders would deadlock
         self._failure: Exception | None = None
 
     @classmethod
     async def open(cls, workers: list[Worker], job: Job, backend: TrlSettings) -> "Ranks":
         await gather(worker.start(Rank.create, backend) for worker in workers)
-        ranks = cls(sorted(workers, key=lambda worker: (worker.place.node, worker.place.gpus)))
+        ranks = cls(sorted(workers, key=lambda worker: (worker.place.node, worker.place.gpus)), job, backend)
         first = ranks._workers[0]
         meeting = await first.call("listen", first.place.host, len(workers) - 1)
         await ranks._each("join", [(job, w.place, meeting, rank) for rank, w in enumerate(ranks._workers)])
         return ranks
 
     async def step(self, rows: list[Row]) -> dict[str, float]:
-        return (await self._each("do", [("step", own) for own in balanced(rows, len(self._workers))]))[0]
+        return (await self._each("do", [("step", *parts) for parts in self._dealt(rows)]))[0]
 
     async def logprobs(self, rows: list[Row]) -> list[list[float]]:
-        shares = balanced(rows, len(self._workers))
-        results = await self._each("do", [("logprobs", own) for own in shares])
-        found = {id(row): own for pair in zip(shares, results, strict=True) for row, own in zip(*pair, strict=True)}
+        shares = self._dealt(rows)
+        results = await self._each("do", [("logprobs", *parts) for parts in shares])
+        dealt = (row for parts in shares for part in parts for row in part)
+        found = {id(row): own for row, own in zip(dealt, chain.from_iterable(results), strict=True)}
         return [found[id(row)] for row in rows]
+
+    def _dealt(self, rows: list[Row]) -> list[list[list[Row]]]:
+        """For each rank, the parts that it is to pack apart."""
+        from rlexp.training.dealing import balanced, in_rounds
+
+        if self._is_sharded:
+            return in_rounds(rows, len(self._workers), self._pack_tokens)
+        return [[own] for own in balanced(rows, len(self._workers))]
 
     async def publish(self, version: int) -> Weights:
         weights = (await self._each("describe", [(version,)] * len(self._workers)))[0]

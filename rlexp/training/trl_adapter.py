@@ -29,7 +29,7 @@ _ALONE = SimpleNamespace(num_processes=1, gather=lambda values: values, reduce=l
 
 
 class _Unplaced(GRPOConfig):
-    """The model holds only stand-ins until it is sharded."""
+    """The model is loaded straight onto its device, or holds only stand-ins until it is sharded."""
 
     place_model_on_device = False
 
@@ -48,13 +48,13 @@ def _refusals() -> Iterator[None]:
 class RowTrainer(GRPOTrainer):
     """TRL's model set-up, optimizer and loss, on rows. `train()` is never called: rlexp owns the loop."""
 
-    def __init__(self, model: Any, start: str, job: Job, gpu: bool, sharded: bool) -> None:
+    def __init__(self, model: Any, start: str, job: Job, gpu: bool) -> None:
         self.start = start
         self._settings = job.trainer
         self._scored: tuple[Tensor, Tensor] | None = None
         torch.manual_seed(job.seed)  # every rank starts with the same adapters
         with _refusals(), tempfile.TemporaryDirectory() as unused:
-            arguments = _arguments(job, _Unplaced if sharded else GRPOConfig, gpu, unused)
+            arguments = _arguments(job, gpu, unused)
             arguments._n_gpu = min(1, arguments.n_gpu)  # the others are the sampler's, and TRL would refuse them
             super().__init__(
                 model=model,
@@ -147,10 +147,10 @@ class RowTrainer(GRPOTrainer):
         return *self._scored, None
 
 
-def _arguments(job: Job, kind: type[GRPOConfig], gpu: bool, output_dir: str) -> GRPOConfig:
+def _arguments(job: Job, gpu: bool, output_dir: str) -> GRPOConfig:
     trainer = job.trainer
     passed = Passed(**trainer.trl).model_dump(exclude_unset=True, exclude={"model_init_kwargs"})
-    return kind(
+    return _Unplaced(
         output_dir=output_dir,
         seed=job.seed,
         use_cpu=not gpu,

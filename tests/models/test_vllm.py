@@ -7,14 +7,12 @@ import signal
 import socket
 import subprocess
 import urllib.request
-from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
 import pytest
 import torch
-from builders import as_row, request
 from helpers import (
     RLEXP,
     assert_counts_add_up,
@@ -26,24 +24,17 @@ from helpers import (
     wait_for,
     write_rows,
 )
-from transformers import AutoConfig
+from vllm_pair import asked, assert_follows_a_large_update, gap, pair
 
 from rlexp import Fault, UserError
-from rlexp.core.models import Model, StopTexts, Weights
+from rlexp.core.models import Model, StopTexts
 from rlexp.models.chat import ChatFormat
 from rlexp.models.samplers import Vllm
-from rlexp.models.settings import Site
 from rlexp.models.vllm import process
 from rlexp.models.vllm.probe import QUIET
-from rlexp.models.vllm.servers import servers_of
-from rlexp.runtime.local import LocalCluster
 from rlexp.runtime.programs import tied
-from rlexp.training.backend import Job
-from rlexp.training.trainer import Trainer
-from rlexp.training.trl_backend import Trl
 
 pytestmark = [pytest.mark.outside, pytest.mark.usefixtures("offline")]
-PROMPT = list(range(3, 260))  # longer than a block of the prefix cache
 
 
 @pytest.fixture(scope="module")
@@ -65,45 +56,6 @@ def server(python, wide, offline):
 def answers(port):
     with suppress(OSError):
         return urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5).status == 200
-
-
-@asynccontextmanager
-async def pair(wide, settings, backend=None, **trainer):
-    cluster = LocalCluster()
-    job = Job(model=Model(name=wide), trainer=Trainer(lr=0.02, **trainer), temperature=0.7, seed=0)
-    try:
-        learner = await Trl(**{"precision": "fp32", "keep_freed_memory": False} | (backend or {})).open(job, cluster)
-        sampler = await settings.open(await learner.publish(0), Site(cluster=cluster, folder=Path.cwd(), run_id="t"))
-        try:
-            yield learner, sampler
-        finally:
-            await sampler.close()
-    finally:
-        await cluster.close()
-
-
-def asked(**options):
-    return request(PROMPT, temperature=0.7, **options)
-
-
-async def gap(learner, completion, start=0):
-    (own,) = await learner.logprobs([as_row(asked(), completion)])
-    return max(abs(a - b) for a, b in zip(own[start:], completion.logprobs[start:], strict=True))
-
-
-async def assert_follows_a_large_update(learner, sampler, version, tolerance=1e-3):
-    before = await sampler.sample(asked())
-    assert await gap(learner, before) < tolerance
-    spanning = asyncio.create_task(sampler.sample(asked(max_tokens=700, seed=1)))
-    await asyncio.sleep(0.1)
-    await sampler.pause()
-    await learner.step([replace(as_row(asked(), before), advantages=[-1.0] * 8)])
-    await sampler.resume(await learner.publish(version))
-    after = await sampler.sample(asked())
-    assert await gap(learner, before) > 0.5
-    assert await gap(learner, after) < tolerance
-    assert (after.versions, after.finish) == ([version] * 8, "length")
-    return await spanning
 
 
 async def assert_versions_are_exact(learner, spanning):
@@ -142,12 +94,6 @@ def test_a_server_that_cannot_start_says_why(rlexp, toy, python):
     assert "Did you mean max_model_len?" in rlexp(*job, "sampler.vllm.max_modle_len=9").err
     done = rlexp(*job, "sampler.vllm.max_num_seqs=many")
     assert (done.status, "error: argument --max-num-seqs" in done.err) == (1, True), done.err
-
-
-def test_a_checkpoint_whose_names_vllm_would_not_know_is_refused():
-    AutoConfig.for_model("qwen3_5", architectures=["Qwen3_5ForConditionalGeneration"]).save_pretrained("both")
-    with pytest.raises(UserError, match="Only the text part"):
-        servers_of(Vllm(), Weights(version=0, model=Model(name="both"), source=None), None)
 
 
 def test_an_adapter_reaches_a_server_that_already_runs(server, wide):

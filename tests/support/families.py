@@ -32,7 +32,10 @@ FAMILIES = {
         | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 32},
         False,
     ),
-    "gpt_oss": (WIDE | WINDOWED | {"num_experts_per_tok": 2, "num_local_experts": 4}, False),
+    "gpt_oss": (
+        WIDE | WINDOWED | {"num_experts_per_tok": 2, "num_local_experts": 4, "tie_word_embeddings": False},
+        False,
+    ),
     "qwen3_5_text": (
         WIDE
         | {
@@ -40,7 +43,7 @@ FAMILIES = {
             "linear_num_key_heads": 2,
             "linear_num_value_heads": 4,
         }
-        | {"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+        | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
         False,
     ),
 }
@@ -57,9 +60,9 @@ MULTIMODAL = {
 }
 
 
-def make_family(kind, folder="model"):
+def make_family(kind, folder="model", **options):
     if kind in FAMILIES:
-        return make_model(folder, kind, **FAMILIES[kind][0])
+        return make_model(folder, kind, **FAMILIES[kind][0] | options)
     text, tower = MULTIMODAL[kind]
     text_config = AutoConfig.from_pretrained(make_family(text, folder)).to_dict() | {"architectures": None}
     config = AutoConfig.for_model(kind, text_config=text_config, vision_config=tower, tie_word_embeddings=True)

@@ -16,7 +16,7 @@ from rlexp.core.models import Model
 from rlexp.runtime.local import LocalCluster
 from rlexp.training import links
 from rlexp.training.backend import Job
-from rlexp.training.ranks import balanced
+from rlexp.training.dealing import balanced
 from rlexp.training.state import _mapped
 from rlexp.training.trainer import Trainer
 from rlexp.training.trl_backend import Trl

@@ -128,6 +128,7 @@ class ServerProcess:
             await asyncio.sleep(0.2)
         with open(self._log, "rb") as log:
             log.seek(max(self._start, self._log.stat().st_size - TAIL_BYTES))
-            errors = re.findall(r"(?:\w+(?:Error|Exception)|error): .*", log.read().decode(errors="replace"))
+            tail = re.sub(r"WARNING .*", "", log.read().decode(errors="replace"))
+        errors = re.findall(r"(?:\w+(?:Error|Exception)|error): .*", tail)
         cause = f" ({shorten(redact(errors[0]), 500)})" if errors else ""
         return f"it ended with status {self._child.returncode}{cause}; see {self._log}"
