@@ -172,20 +172,21 @@ def shape_of(settings: Settings) -> Shape:
         if parameter.dim() == 2
         and (name.split(".")[-2] in targets or not (targets or config.vocab_size in parameter.shape))
     ]
+    stacked = {name: own.shape for name, own in empty.named_parameters() if ".experts." in name and own.dim() == 3}
     if not targets:  # PEFT doubles the rank of a fused pair
-        stacked = (
-            (name, own.shape) for name, own in empty.named_parameters() if ".experts." in name and own.dim() == 3
-        )
-        adapted += [size[0] * (size[1] + size[2]) * (2 if "gate_up" in name else 1) for name, size in stacked]
+        adapted += [size[0] * (size[1] + size[2]) * (2 if "gate_up" in name else 1) for name, size in stacked.items()]
     head_layer = empty.get_output_embeddings()
     linears = [one for one in empty.modules() if isinstance(one, torch.nn.Linear) and one is not head_layer]
     heads = _most(config, "num_attention_heads") or 1
     head = _most(config, "head_dim") or config.hidden_size // heads
-    experts = _most(config, "num_experts_per_tok") * _most(config, "moe_intermediate_size")
+    each_expert = _most(config, "moe_intermediate_size") or _most(config, "intermediate_size")
+    experts = _most(config, "num_experts_per_tok") * each_expert if stacked else 0
     return Shape(
         parameters=empty.num_parameters(),
         adapted=sum(adapted),
         quantizable=sum(linear.weight.numel() for linear in linears),
+        in_experts=sum(size.numel() for size in stacked.values()),
+        routed=_most(config, "num_experts_per_tok"),
         layers=config.num_hidden_layers,
         hidden=config.hidden_size,
         heads=heads,

@@ -13,6 +13,7 @@ GB = 1e9
 # CUDA's context and torch's libraries.
 OVERHEAD = 1 * GB
 NF4_BYTES = 0.52
+FUSED_TILE = 0.3 * GB
 # The share of a GPU that vLLM and a resting learner fill. The rest is for weights on their way between them.
 SHARED_ROOM = 0.92
 LEAST_SERVER_SHARE = 0.05
@@ -30,6 +31,9 @@ class Shape:
     adapted: int
     # Those in linear layers, which QLoRA holds in 4 bits.
     quantizable: int = 0
+    # Those in a mixture's experts, and how many experts a token goes to.
+    in_experts: int = 0
+    routed: int = 0
     layers: int
     hidden: int
     heads: int
@@ -107,16 +111,48 @@ class Footprint:
 
     @property
     def update(self) -> float:
+        """Counted on fake tensors, with layers that are not compiled."""
         shape = self.shape
-        tokens = max(self.pack_tokens, self.row)
         per_weight = 4 / self._shards  # the gradient
         if self._shards == 1:
             per_weight += 4 if self.ranks > 1 else 0  # DDP's buckets for it
             per_weight += 2 if self.width == 2 else 0  # autocast's bf16 copy of the weights
-        layer = tokens * (12 * shape.hidden + 4 * shape.inner) * self.width
-        saved = layer + shape.layers * tokens * shape.hidden * 4 if self.checkpointing else shape.layers * layer
-        logits = 12 * min(CHUNK_LOGITS, tokens * shape.vocabulary)
-        return self.resting + per_weight * shape.trained(self.lora_rank) + saved + logits
+        return (
+            self.resting + per_weight * shape.trained(self.lora_rank) + self._activations + self._head + self._gathered
+        )
+
+    @property
+    def _pass_tokens(self) -> int:
+        """Rows with a long prompt may join one that is over the budget."""
+        if self.row > self.pack_tokens and self.prompt_tokens > self.pack_tokens // 2:
+            return self.row + self.pack_tokens // 2
+        return max(self.pack_tokens, self.row)
+
+    @property
+    def _activations(self) -> float:
+        shape = self.shape
+        residual = self.width if self.lora_rank or self._shards > 1 else 4
+        per_hidden = 8 * self.width + 4 * residual + 2 * self.width * shape.routed
+        layer = self._pass_tokens * (per_hidden * shape.hidden + 4 * self.width * shape.inner)
+        if self.lora_rank:  # PEFT adds an adapter to a copy of the experts
+            layer += self.width * shape.in_experts / shape.layers
+        if not self.checkpointing:
+            return shape.layers * layer
+        return layer + shape.layers * self._pass_tokens * shape.hidden * residual
+
+    @property
+    def _head(self) -> float:
+        shape = self.shape
+        if self.gpus and self.width == 2:  # fused, with a gradient of its own for each pack
+            return FUSED_TILE + (0 if self.lora_rank else 4 * shape.vocabulary * shape.hidden)
+        return 12 * min(CHUNK_LOGITS, self._pass_tokens * shape.vocabulary)
+
+    @property
+    def _gathered(self) -> float:
+        """Under FSDP: the embedding, the head and two layers, with their gradients."""
+        shape = self.shape
+        whole = 2 * shape.vocabulary * shape.hidden + 2 * shape.parameters / shape.layers
+        return whole * self.width * (1 if self.lora_rank else 2) if self._shards > 1 else 0
 
     @property
     def sampling(self) -> float:

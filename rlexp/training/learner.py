@@ -85,12 +85,15 @@ class TrlLearner(Learner):
         """A pass over the longest row, so that it cannot end the run hours later. It leaves no gradient."""
         length = prompt + reply
         gpu = bool(self._place.gpus)
-        row = Row(ids=[0] * length, positions=list(range(max(prompt, 1), length)))
         # A GPU also gets a full pack, an earlier pack's gradient and room for Adam's moments. On a CPU that would only
         # take time.
-        count = max(1, self._pack_tokens // length) if gpu else 1
-        firsts = (number % self.network.config.vocab_size for number in range(count))  # so that rows share nothing
-        pack = self._packs([replace(row, ids=[first, *row.ids[1:]]) for first in firsts])[0]
+        room = max(length, self._pack_tokens) if gpu else length
+        rows = []
+        for number, start in enumerate(range(0, room - 1, length)):
+            size = min(length, room - start)
+            first = number % self.network.config.vocab_size  # so that rows share nothing
+            rows.append(Row(ids=[first] * size, positions=list(range(max(1, size - reply), size))))
+        pack = self._packs(rows)[0]
         copies = self._job.trainer.optimizer_bytes // 4 if gpu else 0
         moments = [torch.empty_like(parameter) for parameter in self._trained.values() for _ in range(copies)]
         for own in [FILLER, pack] if gpu else [pack]:

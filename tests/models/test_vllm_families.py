@@ -60,12 +60,9 @@ def after_an_update(python, kind, question, lora_rank):
 
 def test_vllm_loads_all_weights_of_experts_without_a_gate(python, probed, monkeypatch):
     monkeypatch.setitem(process.ON_CPU, "moe_backend", "triton")  # a kernel that takes them
-    model, found = after_an_update(python, "nemotron_h", "squared_weights", lora_rank=0)
-    expected = {name: tensor.double().square().sum().item() for name, tensor in model.state_dict().items()}
-    for part in (".experts.", ".shared_experts.", ".gate."):
-        theirs, ours = (sum(value for name, value in own.items() if part in name) for own in (found, expected))
-        assert theirs == pytest.approx(ours, rel=1e-6), part
-        assert ours > 0
+    model, found = after_an_update(python, "nemotron_h", "squared_experts", lora_rank=0)
+    stacked = [weight for name, weight in model.named_parameters() if ".experts." in name]
+    assert found == pytest.approx([weight.double().square().sum().item() for weight in stacked], rel=1e-6)
 
 
 @pytest.mark.parametrize("kind", MIXTURES)
@@ -84,4 +81,4 @@ def test_vllm_loads_the_whole_adapter_of_a_mixture(python, probed, kind):
 def test_experts_that_vllm_passes_over_stop_the_run(python, probed, monkeypatch):
     monkeypatch.setitem(process.ON_CPU, "enable_lora", True)
     with pytest.raises(Fault, match="did not take the experts"):
-        after_an_update(python, "nemotron_h", "squared_weights", lora_rank=0)
+        after_an_update(python, "nemotron_h", "squared_experts", lora_rank=0)

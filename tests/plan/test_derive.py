@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import TEMPLATE, data, lines, make_model, summary, write, write_rows
+from helpers import data, lines, summary, write, write_rows
+from shapes import shaped
 from transformers import AutoConfig
 
 from rlexp.core.models import Model
@@ -19,26 +20,6 @@ from rlexp.models.vllm import probe
 from rlexp.plan import facts, rules
 from rlexp.plan.overrides import load_settings
 
-KEYS = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-)
-# As in each model's own config.json.
-MODELS = {
-    "135m": ("llama", (576, 1536, 30, 9, 3, 49152), {"max_position_embeddings": 8192, "tie_word_embeddings": True}),
-    "1.5b": ("qwen2", (1536, 8960, 28, 12, 2, 151936), {"max_position_embeddings": 32768, "tie_word_embeddings": True}),
-    "4b": (
-        "qwen3",
-        (2560, 9728, 36, 32, 8, 151936),
-        {"max_position_embeddings": 40960, "tie_word_embeddings": True, "head_dim": 128},
-    ),
-    "7b": ("qwen2", (3584, 18944, 28, 28, 4, 152064), {"max_position_embeddings": 32768}),
-}
-THINKS = TEMPLATE + "{% if enable_thinking is false %}<think></think>{% endif %}"
 GPU = ["cluster.gpu_gb=80", "backend.gpus=1"]
 
 
@@ -47,16 +28,6 @@ def _no_gpu_here(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(probe, "obstacle", lambda python: None)
     monkeypatch.setattr(scheduler, "installed", lambda: False)
-
-
-def shaped(size):
-    """A real model's shapes with no weights. The 4B has a template that thinks."""
-    kind, sizes, more = MODELS[size]
-    folder = make_model(Path(size).absolute())
-    AutoConfig.for_model(kind, **dict(zip(KEYS, sizes, strict=True)), **more).save_pretrained(folder)
-    if size == "4b":
-        write(f"{folder}/chat_template.jinja", THINKS)
-    return f"model.name={folder}"
 
 
 def sums(count=8000):

@@ -1,5 +1,6 @@
 """The GPU's fast paths on a CPU: a reference takes FlashAttention's place, and TRL's head runs without its kernel."""
 
+from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
@@ -8,6 +9,9 @@ from builders import forked_rows, gradient_after
 from families import FAMILIES
 from helpers import make_learner, make_model
 from stock import MAX_TOKENS, as_groups, gradient_of, learner_like, run_stock
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import masking_utils
 
 from rlexp import Fault
 from rlexp.models import logprobs, varlen
@@ -15,6 +19,8 @@ from rlexp.models.packing import TreePack, tree_packs
 from rlexp.training import fast_paths
 from rlexp.training.rows import make_rows
 from rlexp.training.trl_backend import Trl
+
+FLASH = varlen.flash
 
 
 def reference(plan, query, key, value, scale, window):
@@ -101,3 +107,39 @@ def test_a_pack_holds_a_bounded_number_of_keys(seed):
     packs = tree_packs(rows, 100, varlen.KEYS_PER_TOKEN)
     assert sum(len(pack.rows) for pack in packs) == len(rows)
     assert max(sum(len(branch.path) for branch in pack.branches) for pack in packs) <= varlen.KEYS_PER_TOKEN * 100
+
+
+class OneDevice(TorchDispatchMode):
+    """`meta` stands for a GPU. It takes tensors from the CPU more readily, and has no numbers to read."""
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        aten = torch.ops.aten
+        tensors = [one for one in tree_leaves((arguments, options)) if isinstance(one, torch.Tensor) and one.dim()]
+        if len({tensor.device for tensor in tensors}) > 1 and operation is not aten.copy_.default:
+            raise RuntimeError(f"{operation} mixes devices")
+        if operation is aten._local_scalar_dense.default and arguments[0].is_meta:
+            return 1
+        if operation is aten.index.Tensor and tensors[-1].dtype == torch.bool and tensors[-1].is_meta:
+            return arguments[0].flatten()
+        return operation(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("planted", [False, True])
+def test_an_update_keeps_to_one_device(tiny, monkeypatch, fast, planted):
+    monkeypatch.setattr(varlen, "flash", FLASH)
+    learner = make_learner(tiny, kl=0.1, lora_rank=4, entropy_bonus=0.1, packing="flat")
+    network = learner.network
+    learner.trl.model.to("meta")
+    for module in learner.trl.model.modules():
+        if type(module) is torch.nn.Linear:
+            vars(module).pop("forward", None)  # oneDNN's
+    network.device = torch.device("meta")
+    network.varlen = network.fused_head = fast
+    monkeypatch.setattr(network, "autocast", nullcontext)
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
+    monkeypatch.setattr(masking_utils, "find_packed_sequence_indices", lambda _: None)
+    if planted:
+        monkeypatch.setattr(logprobs, "targets_of", lambda _, pack: torch.zeros(10_000, dtype=torch.long))
+    with pytest.raises(RuntimeError, match="mixes devices") if planted else nullcontext(), OneDevice():
+        assert learner.backward(forked_rows(0, teacher=True))["tokens/trained"] > 0

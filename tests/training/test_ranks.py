@@ -2,15 +2,23 @@
 
 import asyncio
 import os
+import re
 import signal
 import subprocess
+import sys
+import threading
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from builders import random_rows
+from families import make_family
 from helpers import RLEXP, assert_counts_add_up, descendants, lines, running, summary, tensors_of, wait_for, write
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from transformers import AutoModelForCausalLM
 
 from rlexp.core.models import Model
 from rlexp.runtime.local import LocalCluster
@@ -179,3 +187,57 @@ def test_an_update_that_runs_out_of_memory_is_made_again_in_smaller_packs(tiny, 
     assert update("hungry", cpu_ranks=ranks) == pytest.approx(update("fine"), rel=1e-5)
     assert Path("failures").read_text()
     torch.testing.assert_close(saved("hungry"), saved("fine"))
+
+
+def private_bytes(pid):
+    """Without mapped files, which ranks share and the system can drop."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * int(re.search(r"RssAnon:\s+(\d+)", status)[1])
+
+
+def most_memory(model):
+    """Of either rank, from its start to the end of a save, a resume, a publication and an export."""
+    peaks = Counter()
+    done = threading.Event()
+
+    def watch():
+        while not done.wait(0.005):
+            for child in psutil.Process().children(recursive=True):
+                with suppress(OSError, TypeError):  # it has ended
+                    peaks[child.pid] = max(peaks[child.pid], private_bytes(child.pid))
+
+    async def work(learner):
+        folder = Path(f"{model}-saved").absolute()
+        folder.mkdir()
+        await learner.save(folder)
+        await learner.load(folder)
+        await learner.write(folder / "published")
+        await learner.export(folder / "final")
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        drive(model, Trainer(), work, cpu_ranks=2, parallel="fsdp")
+    finally:
+        done.set()
+    return max(peaks.values())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_no_rank_holds_the_whole_model_while_it_loads_or_saves(kind):
+    large = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 32, "moe_intermediate_size": 512}
+    for folder, options in (("small", {}), ("large", large)):
+        make_family(kind, folder, **options)
+        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).save_pretrained(folder)
+    whole = 4 * sum(tensor.numel() for tensor in tensors_of("large").values())
+    share = (most_memory("large") - most_memory("small")) / whole
+    print(f"{share:.2f} of {whole / 1e6:.0f} MB")
+    assert 0.45 < share < 0.9
+    assert tensors_of("large-saved/final").keys() == tensors_of("large").keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "options"), [("qwen3_5", {}), ("gemma3", {}), ("gpt_oss", {"lora_rank": 4})])
+def test_a_family_is_sharded_like_any_model(kind, options):
+    assert_two_ranks_are_one(make_family(kind), "fsdp", options, cpu_ranks=2)

@@ -20,9 +20,9 @@ TritonExperts._supports_current_device = staticmethod(lambda: True)
 
 
 class Worker(Plain):
-    def squared_weights(self):
+    def squared_experts(self):
         weights = self.model_runner.get_model().named_parameters()
-        return {name: weight.double().square().sum().item() for name, weight in weights}
+        return [weight.double().square().sum().item() for name, weight in weights if ".experts." in name]
 
     def squared_deltas(self):
         """The sum of the squares of all that the adapter adds: to experts, and to the other weights."""

@@ -1,0 +1,72 @@
+"""The memory estimate, against the real learner on fake tensors."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+from fake_gpu import peak_bytes
+from shapes import shaped
+
+from rlexp.models.chat import ChatFormat
+from rlexp.models.vllm import probe, process
+from rlexp.plan import plan as planning
+from rlexp.plan.facts import gather_facts
+from rlexp.plan.memory import OVERHEAD
+from rlexp.plan.overrides import load_settings
+from rlexp.plan.placement import place_parts
+
+LORA = "env=math trainer.lora_rank=16"
+# Each one's model, card in GB, longest prompt and overrides.
+JOBS = {
+    "1.5b": ("1.5b", 80, 256, "env=math"),
+    "1.5b with LoRA": ("1.5b", 80, 256, LORA),
+    "8b with LoRA": ("llama-8b", 80, 256, LORA),
+    "8b with QLoRA": ("llama-8b", 24, 256, f"{LORA} trainer.qlora=true"),
+    "7b on four": ("7b", 80, 200, "env=math backend.gpus=4 sampler.max_tokens=8192"),
+    "a mixture with LoRA": ("30b-a3b", 80, 256, "env=math trainer.lora_rank=4 sampler.gpus=1"),
+    "deepscaler": ("r1-1.5b", 80, 1024, "experiment=deepscaler"),
+    "deepcoder": ("r1-14b", 80, 2048, "experiment=deepcoder"),
+    "deepswe": ("32b", 80, 4096, "experiment=deepswe env.path=."),
+    "loop_agent": ("7b", 80, 4096, "experiment=loop_agent"),
+    "memory_agent": ("7b", 80, 7168, "experiment=memory_agent"),
+    "expert_router": ("qwen3-8b", 80, 4096, "experiment=expert_router env.path=."),
+}
+
+
+@pytest.fixture
+def plan_of(monkeypatch):
+    monkeypatch.setattr(probe, "obstacle", lambda python: None)
+
+    def make(name):
+        size, card, prompt_tokens, overrides = JOBS[name]
+        settings = load_settings([*overrides.split(), shaped(size), f"cluster.gpu_gb={card}"])
+        placement = place_parts(settings.backend, settings.sampler, 64)
+        chat = ChatFormat(settings.model)
+        facts = gather_facts(settings, None, placement, chat)
+        facts = replace(facts, footprint=replace(facts.footprint, prompt_tokens=prompt_tokens))
+        monkeypatch.setattr(planning, "gather_facts", lambda *_: facts)
+        return asyncio.run(planning.make_plan(settings, placement, chat, None, {}))
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.long if name == "1.5b" else pytest.mark.slow) for name in JOBS]
+)
+def test_a_job_fits_its_card_with_default_settings_and_the_estimate_is_close(plan_of, name):
+    plan = plan_of(name)
+    assert "vLLM" in plan.check_memory()
+    counted = OVERHEAD + peak_bytes(plan.job, plan.placement.ranks, plan.now.backend.parallel)
+    print(f"{name}: {counted / 1e9:.1f} GB counted, {plan.footprint.update / 1e9:.1f} estimated")
+    assert counted < 0.9 * plan.footprint.room
+    assert plan.footprint.update == pytest.approx(counted, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("name", "share"), [("1.5b", 0.67), ("8b with LoRA", 0.7), ("8b with QLoRA", 0.61), ("deepcoder", 0.6)]
+)
+def test_vllm_gets_what_the_resting_learner_leaves_unless_it_is_told(plan_of, name, share):
+    plan = plan_of(name)
+    options = process.own_options(plan.placement.sampler, gpu=True, qlora=plan.job.trainer.qlora)
+    assert (options["gpu_memory_utilization"], options["max_model_len"]) == (share, -1)
+    assert options["quantization"] == ("bitsandbytes" if "QLoRA" in name else None)
