@@ -1,7 +1,7 @@
 """A training step on one GPU: rlexp against stock TRL, both with a colocated vLLM.
 
-Qwen2.5-1.5B-Instruct, 8 tasks × 8 rollouts, up to 2,048 new tokens, at a learning rate of 0. TRL imports vLLM, so it
-must be installed beside it; --stock-python names another environment for that side. `python benchmarks/gpu.py`
+Qwen2.5-1.5B-Instruct, 8 tasks × 8 rollouts, up to 2,048 new tokens, at a learning rate of 0. rlexp derives its memory
+settings. TRL imports vLLM, so --stock-python names an environment that has both. `python benchmarks/gpu.py`
 """
 
 import argparse
@@ -56,12 +56,9 @@ def stock(options: argparse.Namespace) -> None:
 
 def ours(options: argparse.Namespace, folder: Path) -> tuple[float, float]:
     (folder / "tasks.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts()))
-    row = options.tokens + CONTEXT_SLACK
-    sampler = {"max_tokens": options.tokens, "vllm.max_model_len": row, "gpu_memory": VLLM_SHARE}
     trainer = {"lr": 0, "steps": WARM_UP + options.steps, "tasks_per_step": TASKS, "group_size": SIZE}
-    trainer |= {"pack_tokens": options.rows * row, "gradient_checkpointing": True, "warm_start": 0}
     job = ["env=dataset", "env.path=tasks.jsonl", f"reward={Path(__file__).resolve()}:reward", "sampler=vllm"]
-    job += [f"sampler.{key}={value}" for key, value in sampler.items()]
+    job += [f"sampler.max_tokens={options.tokens}", "trainer.warm_start=0"]
     job += [f"trainer.{key}={value}" for key, value in trainer.items()]
     job += [f"model.name={options.model}", "eval.tasks=0", "output_dir=run", *options.overrides]
     subprocess.run([sys.executable, "-m", "rlexp", *job], check=True, cwd=folder)
@@ -74,7 +71,7 @@ def main() -> None:
     parser.add_argument("--model", default="Qwen/Qwen2.5-1.5B-Instruct")
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--rows", type=int, default=4, help="rows in one pass, on both sides")
+    parser.add_argument("--rows", type=int, default=4, help="rows in one of stock's passes")
     parser.add_argument("--stock-python", default=sys.executable)
     parser.add_argument("--as-stock", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("overrides", nargs="*", help="for rlexp, such as sampler.python=PATH")

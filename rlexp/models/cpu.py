@@ -13,7 +13,7 @@ for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_cache, "64")
 # The default BLAS is Intel's own, and on Intel's processors it has the faster backward pass. The GPU check
 # also runs on older releases of torch, which cannot name the processor.
-INTEL = "Intel" in str(getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name"))
+INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
 # Without AVX-512, oneDNN loses more by transposing a weight for the backward pass than it gains.
 WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # From so many outputs on, as in a head, the default BLAS takes twice as long for a weight's gradient.

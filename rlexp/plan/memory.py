@@ -133,7 +133,7 @@ class Footprint:
         shape = self.shape
         residual = self.width if self.lora_rank or self._shards > 1 else 4
         per_hidden = 8 * self.width + 4 * residual + 2 * self.width * shape.routed
-        layer = self._pass_tokens * (per_hidden * shape.hidden + 4 * self.width * shape.inner)
+        layer: float = self._pass_tokens * (per_hidden * shape.hidden + 4 * self.width * shape.inner)
         if self.lora_rank:  # PEFT adds an adapter to a copy of the experts
             layer += self.width * shape.in_experts / shape.layers
         if not self.checkpointing:

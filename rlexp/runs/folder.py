@@ -79,9 +79,15 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def upgraded(config: dict[str, Any]) -> dict[str, Any]:
     """A stored config spells every key out. One that lacks a newer key is of a run that went without it."""
-    for group, key, value in (("trainer", "warm_start", 0), ("eval", "include_trained", True)):
-        if isinstance(config.get(group), dict):
-            config = config | {group: config[group] | {key: config[group].get(key, value)}}
+    newer: dict[str, dict[str, Any]] = {
+        "trainer": {"warm_start": 0, "epochs": None, "qlora": False},
+        "eval": {"include_trained": True},
+    }
+    if isinstance(config.get("backend"), dict) and config["backend"].get("type") == "trl":
+        newer["backend"] = {"fused_head": True, "compile": True}  # they change only the speed
+    for group, keys in newer.items():
+        if isinstance(own := config.get(group), dict):
+            config = config | {group: own | {key: own.get(key, value) for key, value in keys.items()}}
     return config
 
 

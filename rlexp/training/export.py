@@ -72,7 +72,7 @@ def write_tensors(model: Any, tensors: Named, folder: Path) -> None:
         save_file(batch, folder / f"{len(files)}.part", {"format": "pt"})
         files.append(list(batch))
         total += sum(tensor.nbytes for tensor in batch.values())
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(files):
         file = f"model-{number + 1:05}-of-{len(files):05}.safetensors" if len(files) > 1 else ONE_FILE
         (folder / f"{number}.part").replace(folder / file)

@@ -123,11 +123,11 @@ class TrlLearner(Learner):
             log.debug("Fast paths: %s", fast_paths.switch_on(paths, network, spread, encode, trainer.pack_tokens))
         return network
 
-    async def step(self, *parts: list[Row]) -> dict[str, float]:  # type: ignore[override]
+    async def step(self, *parts: list[Row]) -> dict[str, float]:
         metrics = await compute(lambda: self.backward(*parts) | self._update(), "the update", TO_LOWER)
         return {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
 
-    async def logprobs(self, *parts: list[Row]) -> list[list[float]]:  # type: ignore[override]
+    async def logprobs(self, *parts: list[Row]) -> list[list[float]]:
         return await compute(lambda: self._logprobs(*parts), "scoring", TO_LOWER)
 
     async def publish(self, version: int) -> Weights:

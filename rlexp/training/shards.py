@@ -1,7 +1,8 @@
 """Loading for FSDP, so that no rank ever holds more of a model than its own share."""
 
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,8 @@ def load_shards(load: Callable[[], Any], mesh: Any) -> Any:
         sharded = distribute_tensor(parameter.detach(), mesh, [Shard(0)], src_data_rank=None)
         return nn.Parameter(sharded, parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(shard):
+    with register_module_parameter_registration_hook(cast(Any, shard)), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "DTensor random operators")  # on `meta` they draw nothing
         return load()
 
 

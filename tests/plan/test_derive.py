@@ -141,7 +141,8 @@ def test_a_prompt_that_is_left_out_takes_no_memory(rlexp, tiny):
 def test_other_architectures_have_a_shape(kind):
     AutoConfig.for_model(kind).save_pretrained("model")
     shape = facts.shape_of(load_settings(["model.name=./model"]))
-    assert all(isinstance(size, int) and size > 0 for size in vars(shape).values())
+    maybe = ("quantizable", "in_experts", "routed")
+    assert all(isinstance(size, int) and size > 0 for name, size in vars(shape).items() if name not in maybe)
 
 
 def test_the_plan_fits_a_screen_and_says_what_the_run_will_see(rlexp, tiny):

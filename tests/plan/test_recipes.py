@@ -1,6 +1,7 @@
 """Every recipe in experiments/."""
 
 import asyncio
+import re
 import signal
 import subprocess
 from dataclasses import replace
@@ -72,7 +73,8 @@ def test_a_published_recipe_is_estimated_to_fit_80_gb(
     found = facts.gather_facts(settings, None, layout, ChatFormat(Model(name=tiny)))
     found = replace(found, context=context, footprint=replace(found.footprint, prompt_tokens=4096))
     monkeypatch.setattr(plan, "gather_facts", lambda *_: found)
-    assert "vLLM takes about" in asyncio.run(plan.make_plan(settings, layout, None, None, {})).check_memory()
+    estimate = asyncio.run(plan.make_plan(settings, layout, None, None, {})).check_memory()
+    assert re.search("vLLM (with the resting learner )?takes about", estimate)
 
 
 @pytest.mark.parametrize("name", ["deepscaler", "deepcoder", "deepswe"])

@@ -94,3 +94,35 @@ def test_qlora_trains_fp32_adapters_on_4_bits_and_exports_the_model_that_it_trai
     asyncio.run(learner.save(Path("saved")))
     export.export_checkpoint(learner._job, Path("saved"), Path("later"))
     torch.testing.assert_close(tensors_of("later"), tensors_of("final"))
+
+
+def test_a_checkpoint_that_numbered_its_tower_resumes(monkeypatch):
+    """As those of format 1 did."""
+    model = make_family("gemma3")
+    with monkeypatch.context() as before:
+        before.setattr(weights, "towers", lambda _: {})
+        old = make_learner(model, lr=0.01)
+    asyncio.run(old.step(ROWS))
+    asyncio.run(old.save(Path.cwd()))
+    new = make_learner(model, lr=0.01)
+    assert len(new._trained) < len(old._trained)
+    asyncio.run(new.load(Path.cwd()))
+    for learner in (old, new):
+        asyncio.run(learner.step(forked_rows(1)))
+    torch.testing.assert_close(new.trl.model.state_dict(), old.trl.model.state_dict(), atol=1e-6, rtol=0)
+
+
+def test_weights_in_fp8_are_trained_as_plain_ones(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
+    stored = tensors_of(make_family("mistral3"))
+    plain = dict(stored)
+    for name in [name for name in stored if name.startswith("language_model") and name.endswith("_proj.weight")]:
+        stored[name] = (stored[name] * 64).to(torch.float8_e4m3fn)
+        stored[f"{name}_scale_inv"] = torch.tensor(1 / 64)
+    save_file(stored, "model/model.safetensors", {"format": "pt"})
+    left = ["model.vision_tower", "model.multi_modal_projector", "lm_head"]
+    quantization = {"quant_method": "fp8", "weight_block_size": None, "modules_to_not_convert": left}
+    config = json.loads(Path("model/config.json").read_text())
+    Path("model/config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+    asyncio.run(make_learner("model").export(Path("final")))
+    torch.testing.assert_close(tensors_of("final"), plain, atol=1e-3, rtol=0.07)

@@ -225,7 +225,8 @@ def most_memory(model):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
-def test_no_rank_holds_the_whole_model_while_it_loads_or_saves(kind):
+def test_no_rank_holds_the_whole_model_while_it_loads_or_saves(kind, monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # or glibc keeps what was freed, and it would count
     large = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 32, "moe_intermediate_size": 512}
     for folder, options in (("small", {}), ("large", large)):
         make_family(kind, folder, **options)

@@ -103,7 +103,9 @@ def test_the_names_that_are_passed_on_or_redirected_are_trls():
 
 def test_model_init_kwargs_reach_the_policy_and_the_reference(tiny):
     learner = make_learner(tiny, kl=0.1, trl={"model_init_kwargs": {"attn_implementation": "eager"}})
-    assert {model.config._attn_implementation for model in (learner.trl.model, learner.trl.ref_model)} == {"eager"}
+    assert {model.config._attn_implementation for model in (learner.trl.model, learner._reference[1].model)} == {
+        "eager"
+    }
 
 
 @pytest.mark.parametrize("warmup", [2, 0.5])

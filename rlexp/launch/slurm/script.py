@@ -4,6 +4,7 @@ import logging
 import math
 import shlex
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -70,7 +71,7 @@ def allocate(site: SlurmSite, gpus: int) -> Allocation:
     return Allocation(nodes, each, site.cpus or CPUS_PER_GPU * (each or 1), site.memory_gb)
 
 
-def with_memory(allocation: Allocation, jobs: list[Settings]) -> Allocation:
+def with_memory(allocation: Allocation, jobs: Sequence[Settings]) -> Allocation:
     """A site's default is seldom enough for a job on GPUs."""
     site = jobs[0].cluster
     if site.memory_gb or not allocation.gpus or any(name.startswith("mem") for name in site.sbatch):

@@ -1,0 +1,2 @@
+# Olmo-3-7B-Instruct.
+name: allenai/Olmo-3-7B-Instruct
