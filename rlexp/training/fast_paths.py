@@ -20,6 +20,7 @@ from rlexp.models.packing import flat_packs, tree_packs
 from rlexp.models.varlen import VarlenPlan
 from rlexp.training.backend import TrlSettings
 from rlexp.training.team import Spread
+from rlexp.training.trainer import Trainer
 from rlexp.training.weights import trained
 
 # Rounding to bf16 alone stays well within these: the mean difference of logprobs, and that of the gradient as a share.
@@ -50,15 +51,15 @@ FUSED_HEAD = FastPath("fused_head", "The fused head", "backend.fused_head=false"
 COMPILED = FastPath("compiled", "The compiled layer", "backend.compile=false")
 
 
-def suited(network: Network, backend: TrlSettings, packing: str, sharded: bool) -> list[FastPath]:
+def suited(network: Network, backend: TrlSettings, trainer: Trainer, sharded: bool) -> list[FastPath]:
     """Those that the settings allow and the model can take."""
     paths = []
-    if packing != "flat" and not network.varlen_obstacle:
+    if trainer.packing != "flat" and not network.varlen_obstacle:
         paths.append(VARLEN)
     if backend.fused_head and type(network.head) is nn.Linear:  # the kernel reads only its weight and bias
         paths.append(FUSED_HEAD)
-    # Routing to experts does not compile as one graph, and under FSDP torch leaves out a graph's guards.
-    if backend.compile and VARLEN in paths and not has_experts(network.config) and not sharded:
+    # Routing and 4-bit layers do not compile as one graph, and under FSDP torch leaves out a graph's guards.
+    if backend.compile and VARLEN in paths and not has_experts(network.config) and not (trainer.qlora or sharded):
         paths.append(COMPILED)
     return paths
 

@@ -4,7 +4,6 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -110,7 +109,7 @@ class TrlLearner(Learner):
             network = spread.run(lambda: Network(model, bf16))
             obstacle = spread.run(lambda: network.tree_obstacle)  # asking also switches its attention
             if bf16 and self._place.gpus:
-                paths = spread.run(lambda: fast_paths.suited(network, self._backend, trainer.packing, spread.sharded))
+                paths = spread.run(lambda: fast_paths.suited(network, self._backend, trainer, spread.sharded))
         if obstacle and trainer.packing == "tree" and fast_paths.VARLEN not in paths:
             name = self._job.model.name
             raise UserError(f"trainer.packing=tree does not suit {name}: {obstacle}. Use trainer.packing=auto.")

@@ -18,6 +18,7 @@ from rlexp.models import logprobs, varlen
 from rlexp.models.packing import TreePack, tree_packs
 from rlexp.training import fast_paths
 from rlexp.training.rows import make_rows
+from rlexp.training.trainer import Trainer
 from rlexp.training.trl_backend import Trl
 
 FLASH = varlen.flash
@@ -43,9 +44,9 @@ def _kernels(monkeypatch):
     monkeypatch.setattr(logprobs, "FUSED_VOCABULARY", 100)  # several tiles
 
 
-def switch_on(learner, backend=None):
+def switch_on(learner):
     network = learner.network
-    paths = fast_paths.suited(network, backend or Trl(compile=False), "auto", sharded=False)
+    paths = fast_paths.suited(network, Trl(compile=False), Trainer(), sharded=False)
     return fast_paths.switch_on(paths, network, learner._spread, learner.trl.processing_class.encode, 400)
 
 
