@@ -61,6 +61,8 @@ class AttentionPlan:
         self.slots = tensor(slots)
         self.capacity = int(slots.max()) + 1
         self.batches = []
+        # Of a key and of a value, in the layers that have run.
+        self.head_sizes: set[tuple[int, int]] = set()
         places = []
         start = 0
         for blocks in _by_length(_blocks(branches)):
@@ -74,7 +76,8 @@ class AttentionPlan:
     def attend(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        """All three are (tokens, heads, size), and so is the result. No model with a window gets here."""
+        """All three are (tokens, heads, size), and so is the result. No path here is longer than a window."""
+        self.head_sizes.add((key.size(2), value.size(2)))
         if self.store:
             key = self.store.write((id(layer), 0), self, key)
             value = self.store.write((id(layer), 1), self, value)

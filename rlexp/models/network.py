@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlexp.core.errors import UserError, describe
-from rlexp.models import attention, cpu
+from rlexp.models import attention, cpu, varlen
 from rlexp.models.attention import AttentionPlan, Branch, KeyValueStore
 from rlexp.models.varlen import VarlenPlan
 
@@ -42,11 +42,9 @@ class Network:
     def tree(self, branches: list[Branch], store: KeyValueStore | None = None) -> Tensor:
         """The last hidden state of each new token, in order."""
         if self.varlen and not store:
-            return self._planned(branches, self._varlen_plan(branches))
+            dtype = torch.bfloat16 if self.bf16 else torch.float32
+            return self._planned(branches, VarlenPlan(branches, self.device, dtype))
         return self._planned(branches, AttentionPlan(branches, self.device, store))
-
-    def _varlen_plan(self, branches: list[Branch]) -> VarlenPlan:
-        return VarlenPlan(branches, self.device, torch.bfloat16 if self.bf16 else torch.float32)
 
     def _planned(self, branches: list[Branch], plan: AttentionPlan | VarlenPlan) -> Tensor:
         ids = torch.tensor([token for branch in branches for token in branch.tokens], device=self.device)
@@ -83,8 +81,10 @@ class Network:
     @cached_property
     def varlen_obstacle(self) -> str | None:
         """The same for the variable-length kernel. A model that supports FlashAttention tells it of its windows."""
-        takes_windows = self.model._supports_flash_attn
-        return self._obstacle(takes_windows) or self._try_tree(self._varlen_plan(_PROBE))
+        plan = AttentionPlan(_PROBE, self.device, None)  # in blocks, so that a faulty kernel is no reason to go without
+        if obstacle := self._obstacle(self.model._supports_flash_attn) or self._try_tree(plan):
+            return obstacle
+        return None if all(varlen.takes(*sizes) for sizes in plan.head_sizes) else "the kernel lacks its size of head"
 
     def _obstacle(self, takes_windows: bool) -> str | None:
         kinds = set(getattr(self.config, "layer_types", None) or ())
@@ -99,7 +99,7 @@ class Network:
         return None
 
     @torch.no_grad()
-    def _try_tree(self, plan: AttentionPlan | VarlenPlan) -> str | None:
+    def _try_tree(self, plan: AttentionPlan) -> str | None:
         """A config does not name every way in which tokens mix, so a small tree is tried against plain rows."""
         expected = self.flat(torch.tensor([[5, 6, 7, 8], [5, 6, 9, 4]], device=self.device)).last_hidden_state
         before = self.model.config._attn_implementation

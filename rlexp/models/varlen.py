@@ -16,6 +16,11 @@ from rlexp.models.attention import Branch
 KEYS_PER_TOKEN = 4
 
 
+def takes(key_size: int, value_size: int) -> bool:
+    """Whether the kernel is built for heads of these sizes."""
+    return key_size == value_size and key_size <= 256 and key_size % 8 == 0
+
+
 class VarlenPlan:
     """Slot i must be the i-th new token."""
 

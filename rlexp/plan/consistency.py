@@ -10,7 +10,7 @@ from rlexp.core.errors import UserError, suggest
 from rlexp.core.records import POLICY
 from rlexp.models.settings import SamplerSettings
 from rlexp.plan.options import SAMPLING, RunOptions
-from rlexp.training.backend import Backend, Job
+from rlexp.training.backend import Backend, Job, TrlSettings
 from rlexp.training.trainer import Trainer
 
 
@@ -33,6 +33,8 @@ def check_backend(tree: Tree, backend: Backend, sampler: SamplerSettings, job: J
         raise UserError(f"backend={name} cannot hand its weights to sampler={chosen}. Leave out sampler.")
     if trains and backend.is_tied_here and (runtime := tree["runtime"]["type"]) != "local":
         raise UserError(f"backend={name} trains on this machine's GPUs. Leave out runtime={runtime}.")
+    if trains and job.trainer.qlora and isinstance(backend, TrlSettings) and backend.parallel == "fsdp":
+        raise UserError("FSDP cannot shard weights of 4 bits. Set backend.parallel=ddp, or trainer.qlora=false.")
     if trains and (refused := backend.refusals(job)):
         fine = " ".join(f"{key}={json.dumps(value).strip(chr(34))}" for key, value in refused.items())
         raise UserError(f"backend={name} cannot honour {', '.join(refused)}. Use backend=trl, or set: {fine}")

@@ -35,7 +35,8 @@ def headline(plan: Plan) -> str:
     settings = plan.now
     reason = plan.placement.reason
     trainer = settings.trainer
-    weights = f"LoRA of rank {trainer.lora_rank}" if trainer.lora_rank else "all weights"
+    kind = "QLoRA" if trainer.qlora else "LoRA"
+    weights = f"{kind} of rank {trainer.lora_rank}" if trainer.lora_rank else "all weights"
     each = "demonstrations" if trainer.is_supervised else f"tasks × {trainer.group_size} episodes"
     return (
         f"{settings.model.name} ({weights}) on {_sources(settings)}: {trainer.steps} steps of "

@@ -107,16 +107,16 @@ class Footprint:
         """The bytes of one rank between updates."""
         frozen = self._stored_weights if self.lora_rank else 4 * self.shape.parameters * self.has_reference
         state = (4 + self.optimizer_bytes) * self.shape.trained(self.lora_rank)  # trained weights are fp32
-        return (frozen + state) / self._shards + OVERHEAD
+        buckets = 4 * self.shape.trained(self.lora_rank) if self.ranks > 1 and not self.sharded else 0  # DDP's
+        return (frozen + state) / self._shards + buckets + OVERHEAD
 
     @property
     def update(self) -> float:
         """Counted on fake tensors, with layers that are not compiled."""
         shape = self.shape
         per_weight = 4 / self._shards  # the gradient
-        if self._shards == 1:
-            per_weight += 4 if self.ranks > 1 else 0  # DDP's buckets for it
-            per_weight += 2 if self.width == 2 else 0  # autocast's bf16 copy of the weights
+        if self._shards == 1 and self.width == 2:
+            per_weight += 2  # autocast's bf16 copy of the weights
         return (
             self.resting + per_weight * shape.trained(self.lora_rank) + self._activations + self._head + self._gathered
         )

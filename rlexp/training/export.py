@@ -165,7 +165,7 @@ def _merged(model: Any, stored: set[str]) -> Iterator[tuple[str, Tensor]]:
             continue
         seen.add(id(parameter))
         plain = weights.whole(parameter.detach()) if parameter.is_floating_point() else dequantize_bnb_weight(parameter)
-        deltas = [_delta(layer).cpu() for layer in adapters[id(parameter)]]
+        deltas = [_delta(layer) for layer in adapters[id(parameter)]]
         yield name, sum(deltas, plain.cpu().float())  # on the CPU, since vLLM may hold the rest of the GPU
     yield from ((name.replace(".base_layer", ""), buffer) for name, buffer in buffers(model).items())
 
@@ -176,11 +176,11 @@ def _is_stored(model: Any, name: str, parameter: Tensor, stored: set[str]) -> bo
 
 
 def _delta(layer: Any) -> Tensor:
-    wholes = {
-        f"model.{name}": weights.whole(parameter.detach()).float()
-        for name, parameter in layer.named_parameters()
-        if parameter.is_floating_point()
-    }
+    """On the CPU. Of the frozen weights, PEFT reads only the type and the device."""
+    wholes = {}
+    for name, parameter in layer.named_parameters():
+        own = weights.whole(parameter.detach()) if "lora_" in name else torch.zeros(()).expand(parameter.shape)
+        wholes[f"model.{name}"] = own.cpu().float()
     return torch.func.functional_call(team.Entry(layer), wholes, (lambda: layer.get_delta_weight("default"),))
 
 

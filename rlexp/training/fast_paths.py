@@ -1,5 +1,6 @@
 """The learner's fast paths on a GPU. None is used until it has matched the plain path on this model and device."""
 
+import logging
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -23,11 +24,16 @@ from rlexp.training.team import Spread
 from rlexp.training.trainer import Trainer
 from rlexp.training.weights import trained
 
-# Rounding to bf16 alone stays well within these: the mean difference of logprobs, and that of the gradient as a share.
+log = logging.getLogger(__name__)
+
+# The mean difference of logprobs, and that of the gradient as a share. With SmolLM2-135M, rounding to bf16 alone
+# changes the gradient by about 0.03.
 LOGPROB_TOLERANCE = 0.15
 GRADIENT_TOLERANCE = 0.3
 # Of each tensor's gradient, so many numbers are compared.
 COMPARED = 1 << 16
+# Of each reply, so many logprobs are compared. It then repeats, and any kernel could predict it.
+UNREPEATED = 24
 # The compiler tunes its kernels for the first pack that it sees, so that one must not be tiny.
 MOST_TOKENS = 4096
 # Ordinary text, since a trained model's rounding errors are far larger on random tokens.
@@ -54,8 +60,11 @@ COMPILED = FastPath("compiled", "The compiled layer", "backend.compile=false")
 def suited(network: Network, backend: TrlSettings, trainer: Trainer, sharded: bool) -> list[FastPath]:
     """Those that the settings allow and the model can take."""
     paths = []
-    if trainer.packing != "flat" and not network.varlen_obstacle:
-        paths.append(VARLEN)
+    if trainer.packing != "flat":
+        if obstacle := network.varlen_obstacle:
+            log.warning("This model trains on padded rows, which is slower, as %s.", obstacle)
+        else:
+            paths.append(VARLEN)
     if backend.fused_head and type(network.head) is nn.Linear:  # the kernel reads only its weight and bias
         paths.append(FUSED_HEAD)
     # Routing and 4-bit layers do not compile as one graph, and under FSDP torch leaves out a graph's guards.
@@ -122,7 +131,7 @@ def switch_on(
 def _outcome(network: Network, spread: Spread, rows: list[Row]) -> tuple[Tensor, Tensor]:
     """The rows' logprobs, and a sample of their gradient. It leaves no gradient behind."""
     (pack,) = (tree_packs if network.varlen else flat_packs)(rows, sys.maxsize)
-    logprobs = spread.run(lambda: pack_logprobs(network, pack, 1), averages=False).logprobs
+    logprobs = spread.run(lambda: pack_logprobs(network, pack, 1)).logprobs
     if logprobs.requires_grad:  # a reference model has none
         logprobs.mean().backward()
     parts = logprobs.detach().split([len(row.positions) for row in pack.rows])
@@ -133,4 +142,4 @@ def _outcome(network: Network, spread: Spread, rows: list[Row]) -> tuple[Tensor,
         own = (gradient.to_local() if isinstance(gradient, DTensor) else gradient).flatten()
         samples.append(own[:: len(own) // COMPARED | 1].float().clone())
         parameter.grad = None
-    return torch.cat([by_row[id(row)] for row in rows]), torch.cat(samples)
+    return torch.cat([by_row[id(row)][:UNREPEATED] for row in rows]), torch.cat(samples)

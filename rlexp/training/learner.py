@@ -51,8 +51,6 @@ class TrlLearner(Learner):
         has_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         bf16 = backend.precision == "bf16" or (backend.precision == "auto" and has_bf16)
         sharded = backend.parallel == "fsdp" and team.size() > 1
-        if sharded and trainer.qlora:
-            raise UserError("FSDP cannot shard weights of 4 bits. Set backend.parallel=ddp, or trainer.qlora=false.")
         self._job = job
         self._place = place
         self._backend = backend

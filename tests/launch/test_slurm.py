@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from helpers import assert_counts_add_up, lines, need, summary, wait_for, write
 from mlflow import MlflowClient
+from shapes import shaped
 
 from rlexp.launch.sweep import submitit
 
@@ -214,3 +215,17 @@ def test_a_snapshot_copies_code_and_links_the_rest(rlexp, job, tmp_path_factory)
     assert Path("run/slurm/code/data/rows.csv").read_text() == "x"
     copy = json.loads(Path("run/slurm/job.json").read_text())["config"]["trainer"]["filter"].removesuffix(":keep")
     assert (Path(copy).is_relative_to(Path.cwd()), Path(copy).read_text()) == (True, outside.read_text())
+
+
+def test_a_job_on_gpus_asks_for_the_host_memory_of_its_model(rlexp):
+    def asked(size, *more):
+        done = rlexp(
+            "slurm", shaped(size), "backend.gpus=8", "backend.parallel=fsdp", "tracker=none", "dry_run=true", *more
+        )
+        return [line.removeprefix("#SBATCH --") for line in done.out.splitlines() if line.startswith("#SBATCH --mem")]
+
+    assert asked("7b") == ["mem=283G"]
+    assert asked("32b", "sampler.tensor_parallel=8") == ["mem=371G"]
+    assert asked("7b", "cluster.memory_gb=100") == ["mem=100G"]
+    assert asked("7b", "cluster.sbatch.mem-per-cpu=4G") == ["mem-per-cpu=4G"]
+    assert asked("7b", "cluster.sbatch.mem=false") == []

@@ -27,11 +27,13 @@ from helpers import (
 from vllm_pair import asked, assert_follows_a_large_update, gap, pair
 
 from rlexp import Fault, UserError
-from rlexp.core.models import Model, StopTexts
+from rlexp.core.models import Model, StopTexts, Weights
+from rlexp.core.placement import Place
 from rlexp.models.chat import ChatFormat
 from rlexp.models.samplers import Vllm
 from rlexp.models.vllm import process
 from rlexp.models.vllm.probe import QUIET
+from rlexp.models.vllm.servers import servers_of
 from rlexp.runtime.programs import tied
 
 pytestmark = [pytest.mark.outside, pytest.mark.usefixtures("offline")]
@@ -94,6 +96,14 @@ def test_a_server_that_cannot_start_says_why(rlexp, toy, python):
     assert "Did you mean max_model_len?" in rlexp(*job, "sampler.vllm.max_modle_len=9").err
     done = rlexp(*job, "sampler.vllm.max_num_seqs=many")
     assert (done.status, "error: argument --max-num-seqs" in done.err) == (1, True), done.err
+
+
+def test_qlora_names_the_plugin_that_vllm_lacks(wide, python):
+    weights = Weights(
+        version=0, model=Model(name=wide), source=None, lora_rank=4, qlora=True, bf16=True, places=(Place(gpus=("0",)),)
+    )
+    with pytest.raises(UserError, match="pip install vllm-bnb-plugin"):
+        servers_of(Vllm(python=python), weights, None)
 
 
 def test_an_adapter_reaches_a_server_that_already_runs(server, wide):

@@ -19,6 +19,7 @@ LORA = "env=math trainer.lora_rank=16"
 # Each one's model, card in GB, longest prompt and overrides.
 JOBS = {
     "1.5b": ("1.5b", 80, 256, "env=math"),
+    "1.5b on two": ("1.5b", 48, 256, "env=math backend.gpus=2"),
     "1.5b with LoRA": ("1.5b", 80, 256, LORA),
     "8b with LoRA": ("llama-8b", 80, 256, LORA),
     "8b with QLoRA": ("llama-8b", 24, 256, f"{LORA} trainer.qlora=true"),
@@ -31,6 +32,8 @@ JOBS = {
     "memory_agent": ("7b", 80, 7168, "experiment=memory_agent"),
     "expert_router": ("qwen3-8b", 80, 4096, "experiment=expert_router env.path=."),
 }
+
+COUNTED = [name for name in JOBS if name != "1.5b on two"]  # DDP does not run on fake tensors
 
 
 @pytest.fixture
@@ -51,7 +54,7 @@ def plan_of(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.long if name == "1.5b" else pytest.mark.slow) for name in JOBS]
+    "name", [pytest.param(name, marks=pytest.mark.long if name == "1.5b" else pytest.mark.slow) for name in COUNTED]
 )
 def test_a_job_fits_its_card_with_default_settings_and_the_estimate_is_close(plan_of, name):
     plan = plan_of(name)
@@ -63,7 +66,8 @@ def test_a_job_fits_its_card_with_default_settings_and_the_estimate_is_close(pla
 
 
 @pytest.mark.parametrize(
-    ("name", "share"), [("1.5b", 0.67), ("8b with LoRA", 0.7), ("8b with QLoRA", 0.61), ("deepcoder", 0.6)]
+    ("name", "share"),
+    [("1.5b", 0.67), ("1.5b on two", 0.38), ("8b with LoRA", 0.7), ("8b with QLoRA", 0.61), ("deepcoder", 0.6)],
 )
 def test_vllm_gets_what_the_resting_learner_leaves_unless_it_is_told(plan_of, name, share):
     plan = plan_of(name)

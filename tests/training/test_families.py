@@ -126,3 +126,8 @@ def test_weights_in_fp8_are_trained_as_plain_ones(monkeypatch):
     Path("model/config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
     asyncio.run(make_learner("model").export(Path("final")))
     torch.testing.assert_close(tensors_of("final"), plain, atol=1e-3, rtol=0.07)
+
+
+def test_qlora_with_fsdp_is_refused_before_anything_loads(rlexp, toy):
+    done = rlexp(*toy, "trainer.lora_rank=4", "trainer.qlora=true", "backend.parallel=fsdp", "dry_run=true")
+    assert (done.status, "FSDP cannot shard" in done.err) == (2, True)

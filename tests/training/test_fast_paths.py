@@ -96,10 +96,14 @@ def test_the_fast_paths_have_the_gradient_of_stock_trl(tiny, lora_rank):
 )
 def test_a_wrong_kernel_stops_the_start_and_names_its_setting(tiny, monkeypatch, fault, message):
     learner = make_learner(tiny)
-    assert not learner.network.varlen_obstacle
     monkeypatch.setattr(varlen, "flash", fault)
     with pytest.raises(Fault, match=rf"(?s)Variable-length attention {message}.*Set trainer.packing=flat"):
         switch_on(learner)
+
+
+def test_a_head_too_large_for_the_kernel_gets_padded_rows_and_a_warning(caplog):
+    assert list(switch_on(make_learner(make_model("model", head_dim=512)))) == ["fused_head"]
+    assert "padded rows" in caplog.text
 
 
 @pytest.mark.parametrize("seed", range(20))

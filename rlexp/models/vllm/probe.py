@@ -27,6 +27,12 @@ def obstacle(python: str) -> str | None:
     return None
 
 
+def has_package(python: str, name: str) -> bool:
+    with suppress(ProgramFailed):
+        return bool(_run(python, f"from importlib.metadata import version; print(version({name!r}))"))
+    return False
+
+
 def engine_options(python: str) -> list[str]:
     """Empty if they cannot be listed here. The server itself then refuses a wrong one."""
     with suppress(ProgramFailed):

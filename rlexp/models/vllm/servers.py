@@ -16,9 +16,11 @@ from rlexp.core.waiting import deadline, first
 from rlexp.models.adapters import holder_of, merged
 from rlexp.models.loading import trainable
 from rlexp.models.settings import Site
-from rlexp.models.vllm import process
+from rlexp.models.vllm import probe, process
 from rlexp.models.vllm.client import HEALTH_SECONDS, POLL_SECONDS, Client, Down, Refused
 from rlexp.models.vllm.settings import VllmOptions
+
+BNB_PLUGIN = "vllm-bnb-plugin"
 
 
 class VllmServer:
@@ -38,6 +40,8 @@ class VllmServer:
 def servers_of(settings: VllmOptions, weights: Weights, site: Site) -> list[VllmServer]:
     if weights.lora_rank and weights.places[0].gpus and not weights.bf16:
         raise UserError("On a GPU, vLLM has no adapters in fp32. Set backend.precision=bf16, or sampler=local.")
+    if weights.qlora and weights.places[0].gpus and not settings.base_url:
+        _check_4_bits(settings.interpreter)
     takes_full_weights = weights.source and not weights.lora_rank
     weights = replace(weights, model=(trainable if takes_full_weights else merged)(weights.model))
     needed = process.needed_options(weights.model, weights.lora_rank, weights.bf16)
@@ -51,6 +55,11 @@ def servers_of(settings: VllmOptions, weights: Weights, site: Site) -> list[Vllm
     logs = site.folder.absolute() / "logs"
     options = needed | process.own_options(settings, bool(weights.places[0].gpus or settings.gpus), weights.qlora)
     return [OwnServer(worker, settings, options, logs / f"vllm-{number}.log") for number, worker in enumerate(workers)]
+
+
+def _check_4_bits(python: str) -> None:
+    if not probe.has_package(python, BNB_PLUGIN):
+        raise UserError(f"With trainer.qlora, vLLM needs a plugin. Run: {python} -m pip install {BNB_PLUGIN}")
 
 
 def _beside(ranks: tuple[Place, ...], width: int) -> list[Any]:

@@ -33,7 +33,7 @@ NEUTRAL = {
     )
 } | {"trainer.max_grad_norm": 0, "sampler.temperature": 1, "model.revision": None}  # fmt: skip
 # A service's rows and losses have no place for these.
-NEVER = {"trainer.kl": 0, "trainer.entropy_bonus": 0, "trainer.top_k": 0, "trainer.trl": {}}
+NEVER = {"trainer.qlora": False, "trainer.kl": 0, "trainer.entropy_bonus": 0, "trainer.top_k": 0, "trainer.trl": {}}
 LOSSES = ("ppo", "cispo", "sft")
 # These take their options from trainer.trl.
 OTHER_SCHEDULES = ("cosine_with_min_lr", "warmup_stable_decay")
