@@ -90,6 +90,7 @@ def pids():
 
 
 @pytest.mark.parametrize("name", ["langgraph_agent", pytest.param("agents_sdk", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_examples_call_a_tool_and_give_one_row_streaming_or_not(tiny, name):
     def reply(prompt):
         result = prompt.partition("<tool_response>\n")[2].partition("\n")[0]
@@ -115,6 +116,7 @@ def test_an_agent_that_cannot_call_an_optional_step_is_warned(options, caplog):
     assert caplog.text.count("cannot call the environment's `step`") == 1
 
 
+@pytest.mark.slow
 def test_a_mix_in_which_nothing_can_be_scored_stops_at_once(rlexp, options):
     done = rlexp(*options, "agent=mine.py:early", "sources=[arithmetic,countdown]", "eval.tasks=2", "output_dir=run")
     assert (done.status, summary()["steps"]) == (1, 0) and "No source's held-out episodes" in done.err

@@ -19,7 +19,7 @@ def session(*cells, **options):
         env = PythonTool(**options)
         await env.setup(Resources(env=env, sandbox=Bubblewrap()))
         async with env.open(Task(prompt="")) as state:
-            assert state._process is None
+            assert state._slot.process is None
             return [await state.python(cell) for cell in cells]
 
     return asyncio.run(run())

@@ -72,6 +72,7 @@ def job(tiny):
     return [f"model.name={tiny}", "env=atropos", "env.script=digits.py", "tracker=none", "output_dir=run"]
 
 
+@pytest.mark.slow
 def test_an_atropos_environment_trains_and_is_started_again_after_a_kill(atropos, tiny):
     write("digits.py", SCRIPT)
     with Running(*job(tiny), f"env.python={atropos}/python", "trainer.steps=50", "trainer.lr=1e-2") as run:

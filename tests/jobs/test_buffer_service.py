@@ -120,6 +120,7 @@ def test_a_full_queue_pushes_back_through_queue_size_and_only_past_its_cap_with_
     assert (statuses, api.counts["turned_away"]) == ({200: 36, 503: 2}, 2)
 
 
+@pytest.mark.slow
 def test_shares_hold_in_exact_batches_of_unlike_groups_with_a_slow_heavy_source(api):
     api.start_trainer(batch_size=12)
     heavy, light, numbers, served = api.join("heavy", 3, 4), api.join("light", 1, 2), itertools.count(), Counter()

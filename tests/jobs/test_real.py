@@ -36,6 +36,7 @@ def test_an_installed_copy_trains_from_another_folder(toy, tmp_path, through):
     assert Path("run/model/model.safetensors").is_file()
 
 
+@pytest.mark.slow
 def test_the_default_job_starts_to_learn(smol, rlexp):
     assert rlexp("trainer.steps=12", "trainer.schedule=constant", "eval.tasks=100", "output_dir=run").status == 0
     before, after = lift()

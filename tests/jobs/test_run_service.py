@@ -25,6 +25,7 @@ def job(tiny, port):
     return [f"model.name={tiny}", f"serve.port={port}", "trainer.lr=1e-3", "tracker=none", "output_dir=run"]
 
 
+@pytest.mark.slow
 def test_services_join_are_mixed_and_evaluated_and_leave(tiny):
     api = Client(free_port())
     mix = ["sources={far:{env:remote,weight:3},arithmetic:{on_limit:score}}", *OWN[:2], "eval.tasks=3"]

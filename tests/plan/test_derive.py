@@ -225,6 +225,7 @@ def test_no_pilot_runs_when_nothing_is_left_for_it(rlexp, own_job):
     assert (done.status, "Pilot" in done.out, Path("run/pilot.jsonl").exists()) == (0, False, False)
 
 
+@pytest.mark.slow
 def test_the_seeds_of_a_sweep_get_the_same_values(rlexp, own_job):
     assert rlexp("-m", *own_job, "trainer.epochs=1", "seed=0,1").status == 0
     assert summary("run/0")["derived"] == summary("run/1")["derived"] != {}

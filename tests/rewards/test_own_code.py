@@ -27,6 +27,7 @@ def score(rlexp):
     return scored
 
 
+@pytest.mark.slow
 def test_a_csv_and_five_lines_become_an_exported_model(tiny):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

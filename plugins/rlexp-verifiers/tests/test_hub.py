@@ -79,6 +79,7 @@ def worker_pid():
     return int(Path("pid").read_text())
 
 
+@pytest.mark.slow
 def test_a_multi_turn_environment_and_its_failures(table, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "dummy-judge")
     monkeypatch.setenv("PRIME_API_KEY", "dummy-prime")
