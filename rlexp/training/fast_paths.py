@@ -36,7 +36,7 @@ COMPARED = 1 << 16
 UNREPEATED = 24
 # The compiler tunes its kernels for the first pack that it sees, so that one must not be tiny.
 MOST_TOKENS = 4096
-# Ordinary text, since a trained model's rounding errors are far larger on random tokens.
+# Ordinary text, so that a trained model is checked on input like its own.
 PROMPT = "A baker sells 14 loaves in the morning and 9 in the afternoon. Each costs 3 coins. What does she earn? "
 REPLIES = (
     "She sells 14 + 9 = 23 loaves, and 23 times 3 is 69.",

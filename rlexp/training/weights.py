@@ -12,6 +12,7 @@ from transformers import BitsAndBytesConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlexp.core.errors import UserError
+from rlexp.models.auto import has_tower
 from rlexp.models.loading import load_weights
 from rlexp.training.backend import Job
 
@@ -30,7 +31,7 @@ def load(job: Job, dtype: torch.dtype, device: str = "cpu") -> Any:
 
 def towers(model: Any) -> dict[str, nn.Module]:
     """The modules of a multimodal model that text never passes through."""
-    if model.config.get_text_config() is model.config:
+    if not has_tower(model.config):
         return {}
     text = {*model.get_decoder().modules(), model.get_output_embeddings()}
     return {name: module for name, module in model.named_modules() if module not in text}
