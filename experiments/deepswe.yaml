@@ -22,5 +22,5 @@ trainer:
   mask_truncated: true
   gradient_checkpointing: true
 eval: {temperature: 0}
-backend: {gpus: 64, parallel: fsdp, timeout: 14400}
+backend: {gpus: 64, parallel: fsdp, sequence_parallel: 8, timeout: 14400}
 runtime: {type: ray, workers: null}

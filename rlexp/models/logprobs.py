@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from rlexp.core.records import Row
 from rlexp.models.compute import CHUNK_LOGITS
 from rlexp.models.network import Network
-from rlexp.models.packing import Pack
+from rlexp.models.packing import Pack, TreePack
 
 # The least probability that either model has outside the teacher's list. Rounding can leave none.
 LEAST_REST = 1e-6
@@ -33,8 +33,30 @@ def pack_logprobs(network: Network, pack: Pack, temperature: float, entropy_grad
     targets = targets_of(network, pack)
     teacher = _teachers(pack.rows, network.device) if any(row.top for row in pack.rows) else None
     temperature = pack.rows[0].temperature or temperature
+    hidden, nodes = pack.hidden(network)
+    ranks = network.sequence_group
+    if not ranks or not isinstance(pack, TreePack):
+        return _score(network, hidden, nodes, targets, teacher, temperature, entropy_gradient)
+    # The first token is scored too, and dropped, so that a slice with no trained token still has a backward pass.
+    own = np.append(np.flatnonzero(nodes // len(hidden) == ranks.rank), 0)
+    places = torch.as_tensor(own, device=network.device)
+    teacher = teacher and (teacher[0][places], teacher[1][places])
+    scored = _score(network, hidden, nodes[own] % len(hidden), targets[places], teacher, temperature, entropy_gradient)
+    return Scored(*(ranks.joined(values[:-1], places[:-1], len(nodes)) for values in scored if values is not None))
+
+
+def _score(
+    network: Network,
+    hidden: Tensor,
+    nodes: np.ndarray,
+    targets: Tensor,
+    teacher: tuple[Tensor, Tensor] | None,
+    temperature: float,
+    entropy_gradient: bool,
+) -> Scored:
     if network.fused_head:
-        scored = _fused(network, pack, temperature, targets, teacher)
+        states = hidden[torch.as_tensor(nodes, device=network.device)]
+        scored = _fused(network, states, temperature, targets, teacher)
         return scored if entropy_gradient else scored._replace(entropies=scored.entropies.detach())
 
     def read(logprobs: Tensor, rows: Tensor, own: Tensor) -> tuple[Tensor, ...]:
@@ -45,19 +67,18 @@ def pack_logprobs(network: Network, pack: Pack, temperature: float, entropy_grad
         found = logprobs[rows, targets[own]], entropy[rows]
         return (*found, _kl(logprobs[rows[:, None], teacher[0][own]], teacher[1][own])) if teacher else found
 
-    return Scored(*in_chunks(network, pack, temperature, read))
+    return Scored(*in_chunks(network, hidden, nodes, temperature, read))
 
 
 def _fused(
-    network: Network, pack: Pack, temperature: float, targets: Tensor, teacher: tuple[Tensor, Tensor] | None
+    network: Network, states: Tensor, temperature: float, targets: Tensor, teacher: tuple[Tensor, Tensor] | None
 ) -> Scored:
     """TRL's kernel, which never writes logits in fp32."""
     from trl.kernels import ChunkedLogProbFunction
 
-    hidden, nodes = pack.hidden(network)
     with network.autocast():
         logprobs, entropies, *_, listed = ChunkedLogProbFunction.apply(
-            hidden[torch.as_tensor(nodes, device=network.device)],
+            states,
             network.head.weight,
             network.head.bias,
             targets,
@@ -76,7 +97,7 @@ def targets_of(network: Network, pack: Pack) -> Tensor:
     return torch.tensor([row.ids[place] for row in pack.rows for place in row.positions], device=network.device)
 
 
-def in_chunks(network: Network, pack: Pack, temperature: float, read: Reader) -> list[Tensor]:
+def in_chunks(network: Network, hidden: Tensor, nodes: np.ndarray, temperature: float, read: Reader) -> list[Tensor]:
     def score(states: Tensor, rows: Tensor, own: Tensor) -> tuple[Tensor, ...]:
         logits = network.logits(states)
         return read((logits if temperature == 1 else logits / temperature).log_softmax(-1), rows, own)
@@ -84,7 +105,6 @@ def in_chunks(network: Network, pack: Pack, temperature: float, read: Reader) ->
     def tensor(values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, device=network.device)
 
-    hidden, nodes = pack.hidden(network)
     # Rows that share a node share its logits, even where their next tokens differ.
     used, index = np.unique(nodes, return_inverse=True)
     size = max(1, CHUNK_LOGITS // network.config.vocab_size)

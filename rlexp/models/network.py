@@ -10,6 +10,7 @@ from torch import Tensor
 from rlexp.core.errors import UserError, describe
 from rlexp.models import attention, cpu, varlen
 from rlexp.models.attention import AttentionPlan, Branch, KeyValueStore
+from rlexp.models.sequence_parallel import SequenceGroup, SplitPlan
 from rlexp.models.varlen import VarlenPlan
 
 _PROBE = [Branch(np.arange(4), [5, 6, 7, 8]), Branch(np.array([0, 1, 4, 5]), [9, 4])]
@@ -23,6 +24,8 @@ class Network:
         self.varlen = False
         self.fused_head = False
         self.compiled = False
+        # The ranks that share each tree, if several do.
+        self.sequence_group: SequenceGroup | None = None
         self.config = model.config.get_text_config()
         self.device: torch.device = model.device
         self.head = model.get_output_embeddings()
@@ -40,7 +43,7 @@ class Network:
             return self.model.base_model(input_ids=ids, **{"use_cache": False} | options)
 
     def tree(self, branches: list[Branch], store: KeyValueStore | None = None) -> Tensor:
-        """The last hidden state of each new token, in order."""
+        """The last hidden state of each new token, in order. Of a tree that ranks share, this rank's slice."""
         if self.varlen and not store:
             dtype = torch.bfloat16 if self.bf16 else torch.float32
             return self._planned(branches, VarlenPlan(branches, self.device, dtype))
@@ -49,8 +52,13 @@ class Network:
     def _planned(self, branches: list[Branch], plan: AttentionPlan | VarlenPlan) -> Tensor:
         ids = torch.tensor([token for branch in branches for token in branch.tokens], device=self.device)
         positions = torch.as_tensor(np.concatenate([branch.depths for branch in branches]), device=self.device)
+        attends: AttentionPlan | VarlenPlan | SplitPlan = plan
+        if ranks := self.sequence_group:
+            attends = SplitPlan(plan, ranks, len(ids))
+            ids = ranks.own(ids)
+            positions = ranks.own(positions)
         no_mask = torch.empty(0, 0, 0, 0, device=self.device)  # transformers leaves a 4-D mask alone
-        output = self.flat(ids[None], position_ids=positions[None], attention_mask=no_mask, tree_plan=plan)
+        output = self.flat(ids[None], position_ids=positions[None], attention_mask=no_mask, tree_plan=attends)
         return output.last_hidden_state[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -61,4 +61,4 @@ class LocalScorer:
         def read(logprobs: Tensor, rows: Tensor, own: Tensor) -> tuple[Tensor, ...]:
             return logprobs[rows, targets[own]], *(part[rows] for part in logprobs.topk(top_k))
 
-        return in_chunks(self._network, pack, 1, read)
+        return in_chunks(self._network, *pack.hidden(self._network), 1, read)

@@ -35,6 +35,9 @@ def check_backend(tree: Tree, backend: Backend, sampler: SamplerSettings, job: J
         raise UserError(f"backend={name} trains on this machine's GPUs. Leave out runtime={runtime}.")
     if trains and job.trainer.qlora and isinstance(backend, TrlSettings) and backend.parallel == "fsdp":
         raise UserError("FSDP cannot shard weights of 4 bits. Set backend.parallel=ddp, or trainer.qlora=false.")
+    if trains and tree["backend"].get("sequence_parallel", 1) != 1:
+        if tree["backend"]["parallel"] == "ddp" or job.trainer.qlora or job.trainer.packing == "flat":
+            raise UserError("backend.sequence_parallel needs FSDP and trees. Leave out ddp, qlora and flat packing.")
     if trains and (refused := backend.refusals(job)):
         fine = " ".join(f"{key}={json.dumps(value).strip(chr(34))}" for key, value in refused.items())
         raise UserError(f"backend={name} cannot honour {', '.join(refused)}. Use backend=trl, or set: {fine}")

@@ -221,6 +221,7 @@ def _footprint(settings: Settings, placement: Placement, shape: Shape, prompt_to
         room=device_bytes(settings, placement.learner_gpus),
         gpus=placement.learner_gpus,
         ranks=placement.ranks,
+        sequence_parallel=getattr(settings.backend, "sequence_parallel", 1),
         width=2 if settings.backend.uses_bf16(bool(placement.learner_gpus)) else 4,
         lora_rank=settings.trainer.lora_rank,
         qlora=settings.trainer.qlora,

@@ -66,6 +66,7 @@ class Footprint:
     room: float | None
     gpus: int
     ranks: int
+    sequence_parallel: int = 1
     # Bytes of a number in the arithmetic.
     width: int
     lora_rank: int
@@ -123,10 +124,11 @@ class Footprint:
 
     @property
     def _pass_tokens(self) -> int:
-        """Rows with a long prompt may join one that is over the budget."""
-        if self.row > self.pack_tokens and self.prompt_tokens > self.pack_tokens // 2:
-            return self.row + self.pack_tokens // 2
-        return max(self.pack_tokens, self.row)
+        """Of one rank. Rows with a long prompt may join one that is over the budget."""
+        budget = self.pack_tokens * self.sequence_parallel
+        if self.row > budget and self.prompt_tokens > budget // 2:
+            return (self.row + budget // 2) // self.sequence_parallel
+        return max(budget, self.row) // self.sequence_parallel
 
     @property
     def _activations(self) -> float:

@@ -20,6 +20,7 @@ MAY_CHANGE = (
     "backend.gpus", "backend.cpu_ranks", "backend.parallel", "*.timeout", "*.workers", "*.concurrency",
     "gateway.*", "env.setup_timeout", "models.*.base_url", "models.*.api_key_env", "*.retries", "*.max_wait",
     "serve.*", "mix.*", "*isolate", "*env.python", "*env.install", "models.*.device", "retrieval.url",
+    "backend.sequence_parallel",
     "backend.python", "backend.base_url", "backend.fused_head", "backend.compile", "*.close_timeout",
 )  # fmt: skip
 # What a command that only samples may change too. Its saved replies are then scored again.

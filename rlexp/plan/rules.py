@@ -440,6 +440,7 @@ def _memory(facts: Facts, values: Mapping[str, Any], open_keys: Collection[str])
     }
     if facts.gpus and not base.room:
         options |= {"trainer.gradient_checkpointing": (True,), "trainer.pack_tokens": (4096,)}
+    if (facts.gpus and not base.room) or base.sequence_parallel > 1:
         options["backend.parallel"] = options["backend.parallel"][-1:]
     options = {key: own if key in open_keys else (values.get(key),) for key, own in options.items()}
     candidates = [dict(zip(keys, candidate, strict=True)) for candidate in product(*options.values())]
@@ -452,10 +453,13 @@ def _memory(facts: Facts, values: Mapping[str, Any], open_keys: Collection[str])
         update = f"the update takes about {footprint.update / GB:.1f} of {footprint.room / GB:.0f} GB"
         sampling = f"sampling takes about {footprint.sampling / GB:.1f} of {footprint.room / GB:.0f} GB"
     unknown = "" if footprint.room else update
+    parallel = unknown or _whether(footprint.sharded, "a whole model on each rank")
+    if base.ranks == 1:
+        parallel = "there is one rank"
+    elif base.sequence_parallel > 1:
+        parallel = "backend.sequence_parallel needs it"
     reasons = (
-        "there is one rank"
-        if base.ranks == 1
-        else unknown or _whether(footprint.sharded, "a whole model on each rank"),
+        parallel,
         unknown or _whether(footprint.checkpointing, f"keeping all layers of a {footprint.row:,}-token row"),
         update,
         sampling if base.cache_tokens else "only the local sampler reads it",

@@ -84,7 +84,7 @@ def upgraded(config: dict[str, Any]) -> dict[str, Any]:
         "eval": {"include_trained": True},
     }
     if isinstance(config.get("backend"), dict) and config["backend"].get("type") == "trl":
-        newer["backend"] = {"fused_head": True, "compile": True}  # they change only the speed
+        newer["backend"] = {"fused_head": True, "compile": True, "sequence_parallel": 1}  # they change only the speed
     for group, keys in newer.items():
         if isinstance(own := config.get(group), dict):
             config = config | {group: own | {key: own.get(key, value) for key, value in keys.items()}}

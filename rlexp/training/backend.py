@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
+from rlexp.core.errors import UserError
 from rlexp.core.models import Learner, Model
 from rlexp.core.options import Derived, Options, Processes
 from rlexp.core.placement import Cluster
@@ -91,6 +92,8 @@ class TrlSettings(Backend):
     """`auto` is bf16 on a GPU that has it. Trained weights and the optimizer stay in fp32."""
     parallel: Annotated[Literal["ddp", "fsdp"], Derived] = "ddp"
     """With several ranks, each holds the whole model (ddp), or a share of it and of the optimizer (fsdp)."""
+    sequence_parallel: PositiveInt = 1
+    """Under FSDP, the ranks that share each pack, for steps with few rows a rank or rows too long for one."""
     fused_head: bool = True
     """On a GPU in bf16, compute logprobs with TRL's fused kernel."""
     compile: bool = True
@@ -109,7 +112,10 @@ class TrlSettings(Backend):
     loads_model: ClassVar[bool] = True
 
     def ranks_on(self, gpus: int) -> int:
-        return gpus or self.cpu_ranks
+        ranks = gpus or self.cpu_ranks
+        if ranks % self.sequence_parallel:
+            raise UserError(f"backend.sequence_parallel={self.sequence_parallel} must divide the {ranks} ranks.")
+        return ranks
 
     def uses_bf16(self, on_gpu: bool) -> bool:
         return on_gpu if self.precision == "auto" else self.precision == "bf16"

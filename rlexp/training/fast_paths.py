@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlexp.core.errors import Fault, describe, shorten
 from rlexp.core.records import Row
@@ -22,7 +21,7 @@ from rlexp.models.varlen import VarlenPlan
 from rlexp.training.backend import TrlSettings
 from rlexp.training.team import Spread
 from rlexp.training.trainer import Trainer
-from rlexp.training.weights import trained
+from rlexp.training.weights import layers, trained
 
 log = logging.getLogger(__name__)
 
@@ -73,12 +72,6 @@ def suited(network: Network, backend: TrlSettings, trainer: Trainer, sharded: bo
     return paths
 
 
-def _layers(network: Network) -> list[Any]:
-    return [
-        module for module in network.model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)
-    ]
-
-
 def compile_layers(network: Network) -> None:
     """The layers share one graph for packs of any size. The sampler's passes are too small to gain from it."""
     torch._dynamo.config.optimize_ddp = False  # gradients are averaged in a pass of their own
@@ -90,7 +83,7 @@ def compile_layers(network: Network) -> None:
             args[0].requires_grad_()
         return compiled(*args, **kwargs)
 
-    for layer in _layers(network):
+    for layer in layers(network.model.get_decoder(), "backend.compile=true"):
         layer.forward = partial(forward, layer.forward, torch.compile(layer.forward, dynamic=True))
 
 

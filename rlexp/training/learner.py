@@ -70,7 +70,7 @@ class TrlLearner(Learner):
         self._trained = weights.trained(trl.model)
         self._links = Links(place.host, self.network.device, backend.timeout)
         self._sent_as = torch.bfloat16 if bf16 else torch.float32
-        self._pack_tokens = trainer.pack_tokens
+        self._pack_tokens = trainer.pack_tokens * backend.sequence_parallel
 
     def _load(self, dtype: torch.dtype, sharded: bool) -> Any:
         gpu = bool(self._place.gpus)
@@ -108,9 +108,13 @@ class TrlLearner(Learner):
             obstacle = spread.run(lambda: network.tree_obstacle)  # asking also switches its attention
             if bf16 and self._place.gpus:
                 paths = spread.run(lambda: fast_paths.suited(network, self._backend, trainer, spread.sharded))
-        if obstacle and trainer.packing == "tree" and fast_paths.VARLEN not in paths:
-            name = self._job.model.name
-            raise UserError(f"trainer.packing=tree does not suit {name}: {obstacle}. Use trainer.packing=auto.")
+        network.sequence_group = team.sequence_group(self._backend.sequence_parallel)
+        if obstacle and fast_paths.VARLEN not in paths:
+            unsuited = f"does not suit {self._job.model.name}: {obstacle}"
+            if trainer.packing == "tree":
+                raise UserError(f"trainer.packing=tree {unsuited}. Use trainer.packing=auto.")
+            if network.sequence_group:
+                raise UserError(f"backend.sequence_parallel {unsuited}. Set it to 1.")
         if fast_paths.COMPILED in paths:
             fast_paths.compile_layers(network)
         if trainer.gradient_checkpointing:
@@ -181,7 +185,7 @@ class TrlLearner(Learner):
         budget = self._pack_tokens
         if self.network.varlen:
             return tree_packs(rows, budget, KEYS_PER_TOKEN)
-        if packing == "tree":
+        if packing == "tree" or self.network.sequence_group:
             return tree_packs(rows, budget)
         flat = flat_packs(rows, budget)
         # Trees in blocks have been measured faster on a CPU only.
@@ -221,6 +225,7 @@ class TrlLearner(Learner):
         job = self._job
         trainer = self._job.trainer
         entropy_gradient = trainer.entropy_bonus > 0 or is_code(trainer.loss)
+        groups = team.size() // self._backend.sequence_parallel  # they average, and the weights are meant for a sum
         sums: Counter[str] = Counter()
         loss = 0.0
         widest_gap = 0.0
@@ -237,7 +242,9 @@ class TrlLearner(Learner):
             widest_gap = max(widest_gap, tokens.gap.max().item())
             sums.update(tokens.sums(trainer))
             # Last, so that a GPU works on it while the next pack is laid out.
-            (pack_loss * team.size()).backward()  # the ranks average, and the weights are meant for a sum
+            (pack_loss * groups).backward()
+        if (ranks := self.network.sequence_group) and ranks.rank:  # the group's first rank counts for it
+            return {"tokens/trained": 0, "tokens/computed": 0, "loss": 0}, Counter(), 0
         trained = sum(len(row.positions) for pack in own for row in pack.rows)
         return {"tokens/trained": trained, "tokens/computed": _tokens(own), "loss": loss}, sums, widest_gap
 

@@ -44,6 +44,7 @@ class Ranks(Learner):
     def __init__(self, workers: list[Worker], job: Job, backend: TrlSettings) -> None:
         self._workers = workers
         self._pack_tokens = job.trainer.pack_tokens
+        self._together = backend.sequence_parallel
         self._is_sharded = backend.parallel == "fsdp" and len(workers) > 1
         self._turn = asyncio.Lock()  # ranks that saw two calls in different orders would deadlock
         self._failure: Exception | None = None
@@ -72,7 +73,8 @@ class Ranks(Learner):
         from rlexp.training.dealing import balanced, in_rounds
 
         if self._is_sharded:
-            return in_rounds(rows, len(self._workers), self._pack_tokens)
+            shares = in_rounds(rows, len(self._workers) // self._together, self._pack_tokens * self._together)
+            return [parts for parts in shares for _ in range(self._together)]
         return [[own] for own in balanced(rows, len(self._workers))]
 
     async def publish(self, version: int) -> Weights:

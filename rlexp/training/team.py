@@ -15,6 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from rlexp.core.models import BroadcastLink
+from rlexp.models.sequence_parallel import SequenceGroup
 from rlexp.training import links, weights
 from rlexp.training.shards import Shards
 
@@ -50,6 +51,12 @@ def share(value: T) -> list[T]:
 @cache
 def mesh(gpu: bool) -> Any:
     return dist.device_mesh.init_device_mesh("cuda" if gpu else "cpu", (size(),))
+
+
+@cache
+def sequence_group(ranks: int) -> SequenceGroup | None:
+    """Neighbours, which are on one node where they can be."""
+    return SequenceGroup(dist.new_subgroups(ranks)[0]) if ranks > 1 else None
 
 
 def cut_like(tensor: Tensor, parameter: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ def plan_of(monkeypatch):
 def test_a_job_fits_its_card_with_default_settings_and_the_estimate_is_close(plan_of, name):
     plan = plan_of(name)
     assert "vLLM" in plan.check_memory()
-    counted = OVERHEAD + peak_bytes(plan.job, plan.placement.ranks, plan.now.backend.parallel)
+    counted = OVERHEAD + peak_bytes(plan.job, plan.placement.ranks, plan.now.backend)
     print(f"{name}: {counted / 1e9:.1f} GB counted, {plan.footprint.update / 1e9:.1f} estimated")
     assert counted < 0.9 * plan.footprint.room
     assert plan.footprint.update == pytest.approx(counted, rel=0.15)

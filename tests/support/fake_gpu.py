@@ -17,7 +17,6 @@ from rlexp.core.placement import Place
 from rlexp.models.network import Network
 from rlexp.training import team, weights
 from rlexp.training.learner import TrlLearner
-from rlexp.training.trl_backend import Trl
 
 
 def in_4_bits(model):
@@ -49,13 +48,14 @@ def load(learner, dtype, sharded):
     return model
 
 
-def peak_bytes(job, ranks, parallel):
+def peak_bytes(job, ranks, backend):
     """Of the pass over the longest row, with a full pack, gradients and Adam's moments."""
     with ExitStack() as stack:
         if ranks > 1:
             dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
             stack.callback(dist.destroy_process_group)
             stack.callback(team.mesh.cache_clear)
+            stack.callback(team.sequence_group.cache_clear)
             team.mesh(False)
         # On a GPU these work in place.
         for kernel in ("_forward_tile", "_backward_tile", "_addmm_fp32"):
@@ -65,7 +65,7 @@ def peak_bytes(job, ranks, parallel):
         stack.enter_context(patch.object(weights, "fingerprint", lambda _: ""))
         stack.enter_context(patch.object(TrlLearner, "_load", load))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-        learner = TrlLearner(job, Trl(precision="bf16", parallel=parallel, keep_freed_memory=False), Place())
+        learner = TrlLearner(job, backend.model_copy(update={"precision": "bf16", "keep_freed_memory": False}), Place())
         learner._place = Place(gpus=("0",))
         learner.network.varlen = learner.network.fused_head = True
         tracker = MemTracker()

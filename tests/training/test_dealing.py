@@ -8,6 +8,7 @@ import pytest
 from rlexp.core.records import Row
 from rlexp.models.packing import tree_packs
 from rlexp.models.varlen import KEYS_PER_TOKEN
+from rlexp.plan.compose import compose
 from rlexp.training.dealing import in_rounds
 
 # An update's ranks, prompts and rows of each, the tokens of a prompt and the limit, and the model's sizes.
@@ -24,9 +25,9 @@ RECIPES = {
 BUDGET = 16384
 
 
-def sampled_rows(prompts, group, prompt_tokens, limit):
+def sampled_rows(prompts, group, prompt_tokens, limit, seed):
     """Replies are log-normal around 40% of the limit, and those of a hard task are all long."""
-    rng = random.Random(0)
+    rng = random.Random(seed)
     rows = []
     for number in range(prompts):
         prompt = [number] * int(prompt_tokens * rng.uniform(0.5, 1.5))
@@ -43,19 +44,20 @@ def operations(pack, parameters, layers, hidden):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_ranks_are_busy_nine_tenths_of_the_time_that_the_longest_row_allows(recipe):
+def test_ranks_are_busy_nine_tenths_of_the_time(recipe):
     ranks, *lengths, sizes = RECIPES[recipe]
-    rows = sampled_rows(*lengths)
-    shares = in_rounds(rows, ranks, BUDGET)
-    assert sorted(id(row) for parts in shares for part in parts for row in part) == sorted(map(id, rows))
-    costs = [
-        [operations(pack, *sizes) for part in parts for pack in tree_packs(part, BUDGET, KEYS_PER_TOKEN)]
-        for parts in shares
-    ]
-    elapsed = sum(map(max, zip_longest(*costs, fillvalue=0)))
-    busy = sum(map(sum, costs)) / ranks / elapsed
-    print(recipe, busy)
-    if len(rows) > ranks:
+    together = compose([f"experiment={recipe.split()[0]}"])["backend"].get("sequence_parallel", 1)
+    ranks //= together
+    budget = BUDGET * together
+    for seed in range(5 if together > 1 else 1):  # few rows vary more
+        rows = sampled_rows(*lengths, seed)
+        shares = in_rounds(rows, ranks, budget)
+        assert sorted(id(row) for parts in shares for part in parts for row in part) == sorted(map(id, rows))
+        costs = [
+            [operations(pack, *sizes) for part in parts for pack in tree_packs(part, budget, KEYS_PER_TOKEN)]
+            for parts in shares
+        ]
+        elapsed = sum(map(max, zip_longest(*costs, fillvalue=0)))
+        busy = sum(map(sum, costs)) / ranks / elapsed
+        print(recipe, busy)
         assert busy >= 0.9
-    else:  # with a row for each rank, all wait for the longest
-        assert elapsed == max(operations(tree_packs([row], BUDGET)[0], *sizes) for row in rows)

@@ -93,11 +93,21 @@ def test_two_ranks_have_the_gradient_of_one_and_share_its_checkpoints(tiny, para
     assert_two_ranks_are_one(tiny, parallel, options, cpu_ranks=2)
 
 
+def test_two_ranks_that_share_each_pack_have_the_gradient_of_one(tiny):
+    options = {"gradient_checkpointing": True, "loss": "gspo", "entropy_bonus": 0.1}  # a loss that reads whole rows
+    assert_two_ranks_are_one(tiny, "fsdp", options, cpu_ranks=2, sequence_parallel=2)
+
+
+@pytest.mark.slow
+def test_two_pairs_of_ranks_have_the_gradient_of_one(tiny):
+    assert_two_ranks_are_one(tiny, "fsdp", {"lora_rank": 4}, cpu_ranks=4, sequence_parallel=2)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_two_gpus_have_the_gradient_of_one(tiny, parallel):
-    assert_two_ranks_are_one(tiny, parallel, {}, gpus=2)
+@pytest.mark.parametrize(("parallel", "together"), [("ddp", 1), ("fsdp", 1), ("fsdp", 2)])
+def test_two_gpus_have_the_gradient_of_one(tiny, parallel, together):
+    assert_two_ranks_are_one(tiny, parallel, {}, gpus=2, sequence_parallel=together)
 
 
 @pytest.mark.slow
