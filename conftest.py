@@ -11,9 +11,10 @@ from types import SimpleNamespace
 import pytest
 from helpers import SMOL, install_plugin, make_model, need
 
-from rlexp.cli.main import QUIET, run
+from rlexp.cli.main import run
 from rlexp.config import registry
 from rlexp.core import waiting
+from rlexp.core.machine import QUIET
 from rlexp.models.compute import compute
 from rlexp.verifiers.lean.toolchain import find_programs
 
@@ -110,7 +111,7 @@ def bubblewrap():
 
 @pytest.fixture(scope="session")
 def lean_installed(bubblewrap):
-    need(find_programs("lean"), "Lean is not installed: run `make lean`")
+    need(find_programs("lean"), "Lean is not installed: run `rlexp install lean`")
 
 
 @pytest.fixture

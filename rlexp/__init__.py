@@ -10,6 +10,8 @@ from rlexp.core.records import Call, Episode, Group, Score, Step, Task
 from rlexp.core.sandbox import Box, Copy, Run, Spec
 
 if TYPE_CHECKING:
+    from rlexp.api import evaluate, load, train
+    from rlexp.api.result import Result
     from rlexp.data.fields import split_of
     from rlexp.envs.sourced import Sourced
     from rlexp.jobs.check.audit import assert_sound
@@ -40,6 +42,7 @@ __all__ = [
     "RemoteBackend",
     "RemoteSampler",
     "Resources",
+    "Result",
     "Reward",
     "Run",
     "Score",
@@ -54,12 +57,19 @@ __all__ = [
     "WorkerProcess",
     "agent",
     "assert_sound",
+    "evaluate",
+    "load",
     "reward",
     "split_of",
+    "train",
 ]
 
 # Imported on first use: every worker process imports this package.
 _LAZY = {
+    "train": "api",
+    "evaluate": "api",
+    "load": "api",
+    "Result": "api.result",
     "assert_sound": "jobs.check.audit",
     "split_of": "data.fields",
     "Posed": "verifiers.scorers.base",

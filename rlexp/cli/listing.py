@@ -2,7 +2,7 @@ import textwrap
 from argparse import Namespace
 from contextlib import suppress
 
-from rlexp.config import registry
+from rlexp.config import registry, shipped
 from rlexp.core.errors import UserError, suggest
 from rlexp.plan import catalogue
 
@@ -54,6 +54,8 @@ def _print_group(group: str, known: Known, entries: dict[str, catalogue.Catalogu
         print(f"  {name:<{max(map(len, names))}}  {_line(group, name, known)}")
         if group in ("agent", "backend"):
             print(textwrap.indent(_facts(group, name), " " * (max(map(len, names)) + 2)), end="")
+    if absent := sorted({name for plugin in shipped.plugins() for name in plugin.brings(group)} - known.keys()):
+        print(f"  and after `rlexp install NAME`: {', '.join(absent)}")
     if entries:
         print(f"  and {len(entries)} benchmarks (`rlexp list benchmarks`):")
         print(textwrap.indent(textwrap.fill(", ".join(entries), 100, break_on_hyphens=False), "    "))

@@ -1,16 +1,26 @@
 import shlex
 from argparse import Namespace
 from pathlib import Path
+from typing import Literal
 
 from rlexp.cli.skeleton import write_plugin
+from rlexp.config.build import validate
+from rlexp.config.grammar import apply
 from rlexp.core.errors import UserError
+from rlexp.core.options import Options
+
+
+class New(Options):
+    kind: Literal["single_turn", "multi_turn", "tool"] = "single_turn"
 
 
 def run(arguments: Namespace) -> None:
-    if len(arguments.words) != 1:
+    names = [word for word in arguments.words if "=" not in word]
+    options = validate(New, apply({}, [word for word in arguments.words if "=" in word]), "")
+    if len(names) != 1:
         raise UserError("Name the environment, as in `rlexp new counting`.")
-    folder = Path(arguments.words[0]).expanduser()
-    module = write_plugin(folder)
+    folder = Path(names[0]).expanduser()
+    module = write_plugin(folder, options.kind)
     place = shlex.quote(str(folder) if folder.is_absolute() else f"./{folder}")
     print(
         f"Wrote {folder}. Its tasks and verifier are in {module}.\n\n"

@@ -18,9 +18,9 @@ def run(arguments: Namespace) -> None:
         from rlexp.jobs.serve.buffer import BufferOptions, serve_buffer
 
         return asyncio.run(serve_buffer(validate(BufferOptions, apply({}, overrides), "")))
+    from rlexp.cli.hydra_flags import print_config
     from rlexp.jobs.serve.env import serve_env
     from rlexp.jobs.serve.gateway import serve_gateway
-    from rlexp.plan.describe import as_yaml
     from rlexp.plan.overrides import load_settings
 
     keys = set(map(key_of, overrides))
@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> None:
     # So that the gateway takes no token limit from the default environment's file.
     settings = load_settings((["env=remote"] if kind == "gateway" else []) + overrides, arguments.config_dir, "serve")
     if arguments.cfg:
-        return print(as_yaml(settings), end="")
+        return print_config(settings, arguments)
     asyncio.run(
         serve_gateway(settings) if kind == "gateway" else serve_env(settings, bool(keys & {"model", "model.name"}))
     )

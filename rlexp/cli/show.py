@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rlexp.config import registry
+from rlexp.config import registry, shipped
 from rlexp.core.errors import UserError, suggest
 from rlexp.plan import catalogue
 from rlexp.plan.options import RunOptions
@@ -20,6 +20,8 @@ def run(arguments: Namespace) -> None:
     groups = [catalogue.group_named(only)] if only else registry.GROUPS
     known = {group: registry.choices(group, searched) for group in groups}
     if not (found := [group for group in groups if name in known[group]]):
+        if install := next(filter(None, (shipped.how_to_get(group, name) for group in groups)), ""):
+            raise UserError(f"{name} is a plugin that is not installed. {install}")
         names = {name for choices in known.values() for name in choices}
         raise UserError(f"Nothing is named {name!r}. {suggest(name, names)}")
     for group in found:

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rlexp.config import live
 from rlexp.core.decorators import MARK
 from rlexp.core.errors import UserError, describe, suggest
 from rlexp.core.seeds import digest
@@ -31,6 +32,8 @@ def anchored(spec: str) -> str:
 
 
 def load(spec: str) -> Any:
+    if live.is_live(spec):
+        return live.load(spec)
     where, _, name = anchored(spec).rpartition(":") if ":" in spec else (anchored(spec), "", "")
     found: Any = _import(where)
     for part in name.split("."):

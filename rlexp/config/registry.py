@@ -11,6 +11,7 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
+from rlexp.config import shipped
 from rlexp.core.errors import UserError, describe, suggest
 
 ENTRY_POINTS = {
@@ -95,6 +96,8 @@ def _other_way(group: str, name: str) -> str:
 
 
 def choose(group: str, name: str, known: dict[str, list[GroupOption]]) -> GroupOption:
+    if name not in known and (install := shipped.how_to_get(group, name)):
+        raise UserError(f"{group}={name} is a plugin that is not installed. {install}")
     if name not in known:
         advice = f"{suggest(name, known)} See `rlexp list {group}`. {_other_way(group, name)}"
         raise UserError(f"{group}={name} does not exist. {advice}")
@@ -112,7 +115,8 @@ def load(group: str, name: str) -> Any:
     """Imports the class that a config node's `type` names."""
     entries = [entry for entry in _entry_points()[group] if entry.name == name]
     if not entries:
-        raise UserError(f"No installed {group} has the type {name}. {suggest(name, names(group))}")
+        advice = shipped.how_to_get(group, name) or suggest(name, names(group))
+        raise UserError(f"No installed {group} has the type {name}. {advice}")
     if len(entries) > 1:
         sources = " and ".join(_source(entry) for entry in entries)
         raise UserError(f"The {group} type {name} is defined by both {sources}. Uninstall one.")

@@ -1,11 +1,20 @@
 """A config as nested dicts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 Tree = dict[str, Any]
 # What these hold is the user's affair.
-_OPAQUE = ("columns", "kwargs", "chat_template_kwargs", "extra_body")
+_OPAQUE = ("columns", "kwargs", "chat_template_kwargs", "extra_body", "variables", "tags", "hydra")
+
+
+# These keys name a run and set up its process. They change nothing that it computes.
+LABELS = ("name", "tags.*", "variables.*", "hydra.*")
+
+
+def matches(key: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 class Text(NamedTuple):

@@ -80,8 +80,8 @@ def _users_line(error: BaseException) -> str:
     return ""
 
 
-def nearest(word: str, known: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(word, sorted(known), n=1)), None)
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(word, sorted(known), n=1, cutoff=cutoff)), None)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,12 @@ def checked(content: Any, file: Path) -> dict[str, Any]:
     if found != FORMAT:
         raise UserError(f"{file} has format {found}, not {FORMAT}. Open it with the rlexp that wrote it.")
     return content
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """A copy of files that never change. On one file system it takes no room."""
+    same = source.stat().st_dev == next(filter(Path.exists, target.absolute().parents)).stat().st_dev
+    shutil.copytree(source, target, copy_function=os.link if same else shutil.copy2, dirs_exist_ok=True)
 
 
 def sync(*paths: Path) -> None:

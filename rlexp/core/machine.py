@@ -4,6 +4,18 @@ import os
 import subprocess
 from contextlib import suppress
 
+# These libraries report usage unless told not to.
+QUIET = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+def switch_off_telemetry() -> None:
+    for name, value in QUIET.items():
+        os.environ.setdefault(name, value)
+
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -63,6 +63,9 @@ class Request:
     stop_ids: frozenset[int]
     seed: int
     stop_texts: StopTexts | None = None
+    # Only in evaluations.
+    top_p: float | None = None
+    top_k: int | None = None
     # Requests of one group have the same number, and so go to the server that has their prefix.
     group: int = 0
 

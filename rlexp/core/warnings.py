@@ -37,6 +37,8 @@ class _Lines(logging.Handler):
         self.unsaved: deque[str] = deque(maxlen=1000)
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING:  # under hydra.verbose
+            return print(f"[{record.name}] {redact(record.getMessage())}", file=sys.stderr)
         print(f"Warning: {record.getMessage()}", file=sys.stderr)  # looked up now: a progress bar replaces it
         self.unsaved.append(f"{time.strftime('%Y-%m-%dT%H:%M:%S%z')} {redact(record.getMessage())}\n")
         self.flush()

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import signal
+import threading
 from collections.abc import Awaitable
-from typing import Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -18,18 +19,33 @@ class Interrupted(Exception):
 
 
 class Stop:
+    # By loop: the one that is in force.
+    _entered: ClassVar[dict[asyncio.AbstractEventLoop, "Stop"]] = {}
+
     def __init__(self) -> None:
         self.asked = False
         self._work: asyncio.Future[object] | None = None
+        # Only the main thread gets signals. A job on another is stopped through `interrupt`.
+        self._signals = (*SIGNALS, PLEASE_STOP) if threading.current_thread() is threading.main_thread() else ()
 
     def __enter__(self) -> Self:
-        for number in (*SIGNALS, PLEASE_STOP):
+        self._entered[asyncio.get_running_loop()] = self
+        for number in self._signals:
             asyncio.get_running_loop().add_signal_handler(number, self._ask, number)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number in (*SIGNALS, PLEASE_STOP):
+        del self._entered[asyncio.get_running_loop()]
+        for number in self._signals:
             asyncio.get_running_loop().remove_signal_handler(number)
+
+    @classmethod
+    def interrupt(cls, job: asyncio.Task[Any]) -> None:
+        """On the job's loop: it saves and stops. If it has nothing to save, or was asked before, it is cancelled."""
+        if (stop := cls._entered.get(job.get_loop())) and not stop.asked:
+            stop._ask(PLEASE_STOP)
+        else:
+            job.cancel()
 
     def _ask(self, received: int) -> None:
         for number in SIGNALS if received in SIGNALS else ():

@@ -121,6 +121,9 @@ def _draw(logits: Tensor, sequences: list[Sequence]) -> tuple[list[int], list[fl
     """One uniform number a token, from the sequence's own generator: its neighbours do not change its draw."""
     temperatures = logits.new_tensor([[sequence.request.temperature or 1] for sequence in sequences])
     probs = logits.div_(temperatures).softmax(-1)
+    for row, sequence in enumerate(sequences):
+        if sequence.request.top_p or sequence.request.top_k:
+            probs[row] = _truncated(probs[row], sequence.request)
     cumulative = probs.cumsum(-1)
     total = cumulative[:, -1:]
     if not torch.isfinite(total).all():
@@ -130,6 +133,14 @@ def _draw(logits: Tensor, sequences: list[Sequence]) -> tuple[list[int], list[fl
     if greedy := [row for row, sequence in enumerate(sequences) if not sequence.request.temperature]:
         tokens[greedy] = probs[greedy].argmax(-1, keepdim=True)
     return tokens[:, 0].tolist(), probs.gather(1, tokens)[:, 0].log().tolist()
+
+
+def _truncated(probs: Tensor, request: Request) -> Tensor:
+    """As in transformers and vLLM: `top_k` first, then the fewest tokens that reach `top_p` of what is left."""
+    likeliest, tokens = probs.topk(min(request.top_k or len(probs), len(probs)))
+    before = likeliest.cumsum(0) - likeliest
+    kept = likeliest * (before < (request.top_p or 2) * likeliest.sum())
+    return torch.zeros_like(probs).scatter_(0, tokens, kept / kept.sum())
 
 
 def _completion(sequence: Sequence) -> Completion:

@@ -1,6 +1,6 @@
 """Sequence parallelism, as in DeepSpeed's Ulysses: several ranks share one pack.
 
-Each rank holds a slice of the tokens. For attention alone they trade: each then has all tokens, and a slice of the heads.
+Each rank holds a slice of the tokens. For attention they trade, and each has all tokens and a slice of the heads.
 """
 
 from typing import Any

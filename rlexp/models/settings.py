@@ -51,8 +51,11 @@ class SamplerSettings(Options):
     max_tokens: Annotated[PositiveInt, Derived] = 512
     """New tokens a call."""
     temperature: float = Field(default=1.0, ge=0)
-    """Logits are divided by it, in the sampler and in the learner. Nothing else shapes sampling. 0, outside
-    training, takes the likeliest token."""
+    """Logits are divided by it, in the sampler and in the learner. 0, outside training, takes the likeliest token."""
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    """Outside training: sample from the likeliest tokens that together have this probability."""
+    top_k: PositiveInt | None = None
+    """Outside training: sample from so many of the likeliest tokens. It acts before `top_p`."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """Texts that end a reply, besides the model's end tokens."""
     keep_stop: bool = False

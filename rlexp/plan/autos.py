@@ -79,7 +79,8 @@ def filled(tree: Tree, schemas: Schemas, values: Mapping[str, Any]) -> Tree:
 
 def pinned(tree: Tree, schemas: Schemas) -> Tree:
     """A key that an interpolation names is needed before anything can be derived, so it keeps its stand-in."""
-    named = re.findall(r"\$\{([\w.]+)\}", json.dumps(tree, default=str, skipkeys=True))
+    acting = {key: value for key, value in tree.items() if key not in ("hydra", "name", "tags")}  # a label says `auto`
+    named = re.findall(r"\$\{([\w.]+)\}", json.dumps(acting, default=str, skipkeys=True))
     if not named:
         return tree
     ends = tuple(f".{name.lstrip('.')}" for name in named)

@@ -3,27 +3,34 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlexp.config.grammar import apply, key_of
-from rlexp.config.tree import Tree
+from rlexp.config.grammar import PRIMARY, apply, key_of
+from rlexp.config.tree import Tree, merge
 from rlexp.core.errors import UserError, at
-from rlexp.plan.compose import compose
+from rlexp.core.options import AUTO
+from rlexp.plan.compose import compose, compose_files
 from rlexp.plan.entries import PARTS, as_if_alone, compose_mix, eval_entries, limit_of
-from rlexp.plan.options import Command
+from rlexp.plan.options import SAMPLING, Command
+from rlexp.plan.resume import SHAPES_SAMPLING
 from rlexp.runs.folder import read_config
+from rlexp.runs.summary import Summary
 from rlexp.runs.trained_on import run_of
 
 DEFAULTS: dict[str, Tree] = {"eval": {"tasks": "all"}, "rollout": {"tasks": 4, "samples": 2}}
+# What a run's tasks are, and how they are played and scored.
+TASK = ("env", "sources", "reward", "agent", "sandbox", "models", "retrieval")
 
 
 def compose_for(command: Command, overrides: Sequence[str], own_folders: Sequence[Path]) -> Tree:
     if "command" in map(key_of, overrides):
         raise UserError("The command is no setting. Write it first, as in `rlexp eval env=gsm8k`.")
     tree = compose_mix(overrides, own_folders)
+    if command in SAMPLING:
+        tree = _as_in_its_run(tree, overrides, own_folders)
     if command in DEFAULTS and isinstance(tree.setdefault("eval", {}), dict):
         alone = bool(tree["eval"].get("envs")) and not {"env", "experiment"} & set(map(_top, overrides))
         overrides = [word for word in overrides if _top(word) != "sources"]
         if alone and not tree["sources"]:  # so that nothing is taken from the default environment's file
-            tree = compose(["env=dataset", *overrides], own_folders)
+            tree = compose(["env=dataset", *overrides], own_folders) | {"model": tree["model"]}
         node = tree["eval"]
         trained = _trained_on(tree)
         if mixed := tree.pop("sources", None):
@@ -47,6 +54,24 @@ def compose_for(command: Command, overrides: Sequence[str], own_folders: Sequenc
     if command == "datagen" and (idle := {"eval.tasks", "eval.samples"} & set(map(key_of, overrides))):
         raise UserError(f"{min(idle)} has no effect on datagen. Set {min(idle).replace('eval', 'datagen')}.")
     return tree | {"command": command}
+
+
+def _as_in_its_run(tree: Tree, overrides: Sequence[str], own_folders: Sequence[Path]) -> Tree:
+    """A model that a run has trained is prompted as it was there. Unless other tasks are named, it gets the run's."""
+    if not (run := run_of(str(tree["model"].get("name")))) or (saved := read_config(run))["command"] != "train":
+        return tree
+    tree["model"] = merge({key: saved["model"][key] for key in ("chat_template_kwargs", "tool_format")}, tree["model"])
+    keys = set(map(key_of, overrides))
+    if keys & {"env", "env.type", "experiment", "eval.envs", PRIMARY} or "sources" in map(_top, overrides):
+        return tree
+    tree |= {key: saved[key] for key in TASK if key in saved and key not in keys}
+    stages = [stage for stage in saved["stages"] if stage["max_tokens"] and stage["after"] < Summary.read(run).steps]
+    for node in (saved["sampler"], *stages, saved["eval"]):
+        tree["sampler"] |= {key: node[key] for key in SHAPES_SAMPLING if node.get(key) not in (None, AUTO)}
+    tree["eval"] = merge({"threshold": saved["eval"].get("threshold")}, tree.get("eval", {}))
+    return apply(
+        tree, [word for word in compose_files(overrides, own_folders)[1] if word[0] != "~" or _top(word) in TASK]
+    )
 
 
 def _top(override: str) -> str:

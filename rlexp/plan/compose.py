@@ -6,42 +6,52 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import hydra
-from hydra.core.config_store import ConfigStore
+from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from rlexp.config import code, registry
-from rlexp.config.grammar import VERBATIM, apply, escaped, explained, key_of, value_of
+from rlexp.config.grammar import VERBATIM, apply, escaped, explained, key_of
 from rlexp.config.tree import Tree, texts
 from rlexp.core.errors import UserError
 from rlexp.core.secrets import is_secret
-from rlexp.plan import yaml_files
-
-_OWN_CODE = "_own_code"
+from rlexp.plan import hydra_keys
+from rlexp.plan.loader import OWN_CODE, Configs, primary_of
 
 
 def compose(overrides: Sequence[str], own_folders: Sequence[Path] = ()) -> Tree:
     """The chosen YAML files and the overrides, merged. Interpolations are still to be resolved."""
-    searched = registry.folders(own_folders)
-    known = {group: registry.choices(group, searched) for group in registry.GROUPS}
-    picks = [override for override in overrides if key_of(override) in known]
-    chosen_names = {key_of(pick): _pick(key_of(pick), str(value_of(pick)), known[key_of(pick)]) for pick in picks}
-    _store_bare_entry_points(known)
-    search_path = ",".join(f"'{yaml_files.scheme()}://{folder}'" for folder in searched if folder != registry.BUILT_IN)
-    with explained(), hydra.initialize_config_dir(str(registry.BUILT_IN), version_base="1.3"):
-        arguments = [f"hydra.searchpath=[{search_path}]", *(f"{group}={name}" for group, name in chosen_names.items())]
-        config = hydra.compose("config", arguments, return_hydra_config=True)
-    tree: Any = OmegaConf.to_container(config)
-    chosen = tree.pop("hydra")["runtime"]["choices"]
-    for group in known:
-        name = chosen.get(group)  # a default or an experiment may have picked one that clashes
-        if name not in (None, _OWN_CODE) and (file := registry.choose(group, name, known[group]).file):
-            _find_code_beside(file, tree)
-    if (name := chosen.get("env")) not in (None, _OWN_CODE, tree["env"].get("type")):
-        tree["env"].setdefault("alias", re.sub(r"[^\w.-]", "_", name))
+    return apply(*compose_files(overrides, own_folders))
+
+
+def compose_files(overrides: Sequence[str], own_folders: Sequence[Path]) -> tuple[Tree, list[str]]:
+    """The files alone, with Hydra's own node. Also returns the overrides that are still to be applied."""
+    configs = Configs.of(overrides, own_folders)
+    with configs.loader() as loader:
+        config = loader.load_configuration(configs.name, configs.arguments(overrides, loader), RunMode.RUN)
+    tree: Any = OmegaConf.to_container(config, enum_to_str=True)
+    chosen = tree["hydra"]["runtime"]["choices"]
+    for group, known in configs.known.items():
+        for name in _names(chosen.get(group)):  # a default or an experiment may have picked one that clashes
+            if file := registry.choose(group, name, known).file:
+                _find_code_beside(file, tree)
+    if configs.primary is not None and (file := primary_of(overrides)):
+        _find_code_beside(file, tree)
+    for name in _names(chosen.get("env"))[:1]:
+        if name != tree["env"].get("type"):
+            tree["env"].setdefault("alias", re.sub(r"[^\w.-]", "_", name))
     if "experiment" in tree:
         raise UserError(f"experiment={chosen['experiment']} must start with this line: # @package _global_")
-    return apply(tree, [override for override in overrides if override not in picks])
+    for key in tree.keys() - chosen.keys() - {"hydra"}:
+        if configs.options(str(key)):  # a group of the user's, whose keys their config may set without picking from it
+            chosen[key] = None
+    hydra_keys.describe_job(tree["hydra"], overrides, primary_of(overrides))
+    if {"hydra.run.dir", "hydra.sweep.dir"} & set(map(key_of, overrides)):
+        tree.pop("output_dir", None)
+    return tree, [word for word in overrides if not configs.is_for_hydra(word)]
+
+
+def _names(choice: str | list[str] | None) -> list[str]:
+    return [name for name in (choice if isinstance(choice, list) else [choice]) if name and name != OWN_CODE]
 
 
 def _find_code_beside(config: Path, tree: Tree) -> None:
@@ -52,25 +62,12 @@ def _find_code_beside(config: Path, tree: Tree) -> None:
             holder[slot] = str(config.parent / value)
 
 
-def _pick(group: str, name: str, known: dict[str, list[registry.GroupOption]]) -> str:
-    """The name under which Hydra finds this choice."""
-    if group in registry.ENTRY_POINTS and code.is_code(name):
-        ConfigStore.instance().store(group=group, name=_OWN_CODE, node={"type": name})
-        return _OWN_CODE
-    return registry.choose(group, name, known).name
-
-
-def _store_bare_entry_points(known: dict[str, dict[str, list[registry.GroupOption]]]) -> None:
-    for group, names in known.items():
-        for name, (choice, *_) in names.items():
-            if choice.file is None:
-                ConfigStore.instance().store(group=group, name=name, node={"type": name})
-
-
 def resolve(tree: Tree) -> Tree:
-    """Fills in `${key}`, except in templates."""
+    """Fills in `${key}`, except in templates. Of Hydra's node, only what acts on the job stays."""
     with explained():
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(escaped(tree)), resolve=True)
+        config = OmegaConf.create(escaped(tree))
+        kept = hydra_keys.settle(config, tree)
+        resolved = {key: kept if key == "hydra" else hydra_keys.resolved(config, key) for key in tree}
     _refuse_secrets(resolved)
     return resolved
 

@@ -31,13 +31,20 @@ def check_backend(tree: Tree, backend: Backend, sampler: SamplerSettings, job: J
         raise UserError(f"sampler={chosen} samples only while its own back end trains. Leave out sampler.")
     if trains and backend.sampler not in (None, chosen):
         raise UserError(f"backend={name} cannot hand its weights to sampler={chosen}. Leave out sampler.")
+    evaluated = [tree["eval"], *tree["eval"]["envs"]]
+    if (
+        trains
+        and (backend.sampler or _is_served(tree))
+        and any(own.get("top_p") or own.get("top_k") for own in evaluated)
+    ):
+        raise UserError("A service cannot take eval.top_p or eval.top_k. Give them to `rlexp eval` afterwards.")
     if trains and backend.is_tied_here and (runtime := tree["runtime"]["type"]) != "local":
         raise UserError(f"backend={name} trains on this machine's GPUs. Leave out runtime={runtime}.")
     if trains and job.trainer.qlora and isinstance(backend, TrlSettings) and backend.parallel == "fsdp":
         raise UserError("FSDP cannot shard weights of 4 bits. Set backend.parallel=ddp, or trainer.qlora=false.")
-    if trains and tree["backend"].get("sequence_parallel", 1) != 1:
-        if tree["backend"]["parallel"] == "ddp" or job.trainer.qlora or job.trainer.packing == "flat":
-            raise UserError("backend.sequence_parallel needs FSDP and trees. Leave out ddp, qlora and flat packing.")
+    shares_packs = trains and tree["backend"].get("sequence_parallel", 1) != 1
+    if shares_packs and (tree["backend"]["parallel"] == "ddp" or job.trainer.qlora or job.trainer.packing == "flat"):
+        raise UserError("backend.sequence_parallel needs FSDP and trees. Leave out ddp, qlora and flat packing.")
     if trains and (refused := backend.refusals(job)):
         fine = " ".join(f"{key}={json.dumps(value).strip(chr(34))}" for key, value in refused.items())
         raise UserError(f"backend={name} cannot honour {', '.join(refused)}. Use backend=trl, or set: {fine}")
@@ -80,6 +87,10 @@ def check_command(tree: Tree, gives_ids: bool, trainer: Trainer) -> None:
         )
     if command == "train" and not trainer.is_supervised and sampler["temperature"] < 0.01:
         raise UserError(f"sampler.temperature={sampler['temperature']}: training needs at least 0.01. Raise it.")
+    if command in ("train", "serve") and (cut := [key for key in ("top_p", "top_k") if sampler.get(key) is not None]):
+        raise UserError(f"sampler.{cut[0]} would bias the gradient, so it is only for evaluation. Set eval.{cut[0]}.")
+    if tree["against"] and command != "eval":
+        raise UserError("against is for `rlexp eval`. A training run is compared with its own start anyway.")
     if command not in ("eval", "rollout") and (tree["eval"]["only_envs"] or tree["eval"]["split"] != "all"):
         raise UserError("eval.only_envs and eval.split are for `rlexp eval` and `rollout`. Leave them out.")
     if command in ("eval", "rollout") and not (
@@ -92,10 +103,14 @@ def check_command(tree: Tree, gives_ids: bool, trainer: Trainer) -> None:
         raise UserError(f"`rlexp {command}` runs its episodes in one process. Leave out runtime.")
 
 
+def _is_served(tree: Tree) -> bool:
+    kinds = {owner["env"]["type"] for owner in (tree, *tree["sources"].values())}
+    return bool(kinds & {"remote", "atropos"}) or tree["serve"]["port"] is not None
+
+
 def _check_sources(tree: Tree, trainer: Trainer) -> None:
     """Of the sources and the teacher."""
     command = tree["command"]
-    kinds = {owner["env"]["type"] for owner in (tree, *tree["sources"].values())}
     if command != "train" and tree["sources"]:
         raise UserError(f"`rlexp {command}` takes one environment. Name it in env, and leave out sources.")
     if command != "train" and tree["isolate"]:
@@ -104,7 +119,7 @@ def _check_sources(tree: Tree, trainer: Trainer) -> None:
         raise UserError("serve.url is for `rlexp serve env`. A run listens on serve.host and serve.port.")
     if command != "train":
         return
-    served = kinds & {"remote", "atropos"} or tree["serve"]["port"] is not None
+    served = _is_served(tree)
     if trainer.is_supervised and (tree["sources"] or served):
         raise UserError("trainer=sft reads the demonstrations of one environment. Leave out sources and services.")
     if trainer.has_teacher and "teacher" not in tree["models"]:

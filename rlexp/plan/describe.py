@@ -5,8 +5,6 @@ import math
 import textwrap
 from collections.abc import Iterator, Mapping
 
-import yaml
-
 from rlexp.config.build import with_defaults
 from rlexp.config.tree import flatten
 from rlexp.core.errors import shorten
@@ -187,7 +185,3 @@ def _abridged(prompt: str) -> str:
     tail = "".join(pieces[-PROMPT_LINES // 2 :])
     left_out = len(prompt) - len(head) - len(tail)
     return f"{head.rstrip()}\n[… {left_out:,} characters; `rlexp rollout` shows a whole episode …]\n{tail}"
-
-
-def as_yaml(settings: Settings) -> str:
-    return yaml.safe_dump(settings.tree, sort_keys=False, allow_unicode=True)

@@ -3,7 +3,15 @@
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from rlexp.core.options import Derived, GroupSize, Options
 from rlexp.envs.retrieval.settings import Retrieval
@@ -61,6 +69,21 @@ class Checkpoint(Options):
     """Also keep the one with the highest held-out reward: true, or a name from sources or eval.envs."""
 
 
+class StopRules(Options):
+    """What ends a run before its last step."""
+
+    target: float | None = None
+    """A held-out reward that is enough."""
+    plateau: PositiveInt | None = None
+    """Evaluations in a row that do not beat the best one by `min_gain`."""
+    min_gain: NonNegativeFloat = 0
+    """Of held-out reward, for `plateau`."""
+    minutes: PositiveFloat | None = None
+    """Of steps, evaluations and checkpoints, over all resumes."""
+    tokens: PositiveInt | None = None
+    """Sampled in training."""
+
+
 class Stage(Options):
     """What changes in the course of a run. What a stage leaves out stays as it was."""
 
@@ -81,6 +104,18 @@ class RunOptions(Options):
     """The run folder. By default, a new one under outputs/."""
     resume: str | None = Field(None, min_length=1)
     """The folder of a run or a sweep, to continue it."""
+    fork: str | None = Field(None, min_length=1)
+    """RUN or RUN:STEP, for a new run that goes on from that checkpoint with its optimizer and its settings."""
+    against: str | None = Field(None, min_length=1)
+    """For `rlexp eval`: another model to compare with, or `start` for the one that the model's run started from."""
+    name: str | None = Field(None, min_length=1)
+    """The run's name in trackers and reports. By default, that of its folder."""
+    tags: dict[str, str] = {}
+    """Labels for the trackers, as in {idea: longer_replies}."""
+    variables: dict[str, Any] = {}
+    """A record of the keys that you added for interpolations. It is not set by hand."""
+    hydra: dict[str, Any] = {}
+    """Those of Hydra's keys that act on a job's process."""
     dry_run: bool = False
     """Check everything and print the plan, without loading weights."""
     input: str | None = None
@@ -102,6 +137,7 @@ class RunOptions(Options):
     """Other models by name, such as a judge or a teacher: models.judge.base_url=URL models.judge.name=MODEL."""
     retrieval: Retrieval = Retrieval()
     checkpoint: Checkpoint = Checkpoint()
+    stop: StopRules = StopRules()
     gateway: GatewaySettings = GatewaySettings()
 
     @field_validator("tracker", mode="before")
@@ -127,6 +163,13 @@ class RunOptions(Options):
                 f"checkpoint.best={best} needs an evaluation to go by. Set it to true with eval.tasks above 0, "
                 "or to a name from sources or eval.envs"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _stop_is_measured(self) -> Self:
+        is_watched = self.command == "train" and (self.stop.target is not None or self.stop.plateau)
+        if is_watched and not (self.eval.tasks and self.eval.every):
+            raise ValueError("stop.target and stop.plateau go by evaluations. Raise eval.tasks and eval.every")
         return self
 
     @property

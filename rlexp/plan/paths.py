@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from rlexp.config import code
+from rlexp.config import code, live
 from rlexp.config.tree import Tree, texts
 from rlexp.core.errors import UserError
 from rlexp.plan.options import SAMPLING
@@ -47,6 +47,15 @@ def anchor(tree: Tree, served: bool) -> None:
 
 def _home(name: object) -> str:
     return os.path.expanduser(str(name))
+
+
+def own_sources(tree: Tree) -> list[tuple[str, str]]:
+    """The name and the text of each file that the config names, and of each function that a caller handed over."""
+    sources = [
+        (file.name, file.read_text(encoding="utf-8", errors="replace")) for file in dict.fromkeys(own_files(tree))
+    ]
+    specs = dict.fromkeys(value for _, _, key, value in texts(tree) if key in CODE_KEYS and live.is_live(value))
+    return sources + [(f"{spec.partition(':')[2]}.py", text) for spec in specs if (text := live.source(spec))]
 
 
 def own_files(tree: Tree) -> list[Path]:

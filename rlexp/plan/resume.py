@@ -1,12 +1,10 @@
 """The settings of a run that goes on, and what they may change."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from rlexp.config.tree import Tree, flatten
+from rlexp.config.tree import LABELS, Tree, flatten, matches
 from rlexp.core.errors import UserError
 from rlexp.plan import autos
 from rlexp.plan.options import SAMPLING
@@ -22,10 +20,11 @@ MAY_CHANGE = (
     "serve.*", "mix.*", "*isolate", "*env.python", "*env.install", "models.*.device", "retrieval.url",
     "backend.sequence_parallel",
     "backend.python", "backend.base_url", "backend.fused_head", "backend.compile", "*.close_timeout",
+    "stop.*", *LABELS,
 )  # fmt: skip
 # What a command that only samples may change too. Its saved replies are then scored again.
 SCORING = ("reward.*", "models.*", "*.threshold", "datagen.best", "datagen.pairs", "datagen.margin")
-SHAPES_SAMPLING = ("max_tokens", "temperature", "stop", "keep_stop")
+SHAPES_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "stop", "keep_stop")
 
 
 def continuing(saved: Tree, settings: Settings, path: Path) -> Settings:
@@ -33,28 +32,26 @@ def continuing(saved: Tree, settings: Settings, path: Path) -> Settings:
     before = build(saved)
     derived = {key: place.node.get(place.name) for key, place in autos.places(before.tree, before.schemas).items()}
     settings = settings.with_values({key: derived[key] for key in settings.open & derived.keys()})
-    old, new = (dict(flatten(_without_suggestions(one.tree))) for one in (before, settings))
-    changes = {k: [old.get(k), new.get(k)] for k in old | new if old.get(k) != new.get(k) and k not in PER_COMMAND}
+    changes = changes_between(before.tree, settings.tree)
     may_change = MAY_CHANGE + (SCORING if settings.run.command in SAMPLING else ())
     refused = [
         f"{key} (it was {was!r})"
         for key, (was, _) in changes.items()
-        if key.removeprefix("sampler.").partition(".")[0] in (*SHAPES_SAMPLING, "extra_body")
-        or not _matches(key, may_change)
+        if key.split(".")[:2] in [["sampler", name] for name in (*SHAPES_SAMPLING, "extra_body")]
+        or not matches(key, may_change)
     ]
     elsewhere = settings.run.output_dir not in (None, saved["output_dir"])
     if elsewhere and Path(str(settings.run.output_dir)).resolve() != path.resolve():
         refused.append("output_dir")
     if refused:
-        hint = ": model.name=RUN_DIR takes up a finished run's weights" if settings.run.command == "train" else ""
+        other = f"go on in a new run with fork={path}" if settings.run.command == "train" else "start a new run"
         longer = (
             f" To train for longer, raise trainer.steps (now {before.trainer.steps})."
             if "trainer.epochs" in changes
             else ""
         )
         raise UserError(
-            f"A resumed run cannot change {', '.join(refused)}.{longer} "
-            f"Run `rlexp resume={path}`, or start a new run{hint}."
+            f"A resumed run cannot change {', '.join(refused)}.{longer} Run `rlexp resume={path}`, or {other}."
         )
     return replace(settings, changes=changes)
 
@@ -66,12 +63,13 @@ def _without_suggestions(node: Any) -> Any:
     return list(map(_without_suggestions, node)) if isinstance(node, list) else node
 
 
-def _matches(key: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in patterns)
+def changes_between(before: Tree, after: Tree) -> dict[str, list[Any]]:
+    old, new = (dict(flatten(_without_suggestions(tree))) for tree in (before, after))
+    return {k: [old.get(k), new.get(k)] for k in old | new if old.get(k) != new.get(k) and k not in PER_COMMAND}
 
 
 def changes_scoring(settings: Settings) -> bool:
-    return any(not _matches(key, MAY_CHANGE) for key in settings.changes)
+    return any(not matches(key, MAY_CHANGE) for key in settings.changes)
 
 
 def start_or_resume(config: Tree, folder: Path) -> Settings:

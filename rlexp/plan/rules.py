@@ -389,6 +389,8 @@ def _eval_every(facts: Facts, values: Mapping[str, Any], _: Collection[str]) -> 
     between = min(int(EVAL_SHARE * steps * _step_tokens(facts, values) / tokens), MOST_EVALUATIONS - 1)
     if values["checkpoint.best"]:  # it needs some to choose from
         between = max(between, 4)
+    if values["stop.target"] is not None or values["stop.plateau"]:
+        between = MOST_EVALUATIONS - 1
     if not between:
         return {"eval.every": DerivedValue(0, "only before and after, as one costs much beside the run")}
     every = math.ceil(steps / (between + 1))

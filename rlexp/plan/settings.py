@@ -15,7 +15,7 @@ from rlexp.core.options import Options
 from rlexp.core.sandbox import Sandbox
 from rlexp.envs.remote import Remote
 from rlexp.models.settings import SamplerSettings
-from rlexp.plan import autos, consistency, entries, paths
+from rlexp.plan import autos, consistency, entries, hydra_keys, paths
 from rlexp.plan.compose import resolve
 from rlexp.plan.options import RunOptions
 from rlexp.plan.slurm_site import SlurmSite
@@ -158,7 +158,8 @@ def _keeping_components(old: SourceSpec, new: SourceSpec) -> SourceSpec:
     return replace(new, env=old.env, reward=old.reward, agent=old.agent)
 
 
-def build(tree: Tree, own_folders: Sequence[Path] = ()) -> Settings:
+def spelt_out(tree: Tree) -> tuple[Tree, dict[str, type[Options]]]:
+    """With every option's default, and unchecked. Also returns each group's schema."""
     tree = tree | {group: own_code(tree.get(group), group) for group in ("reward", "agent")}
     tree = consistency.with_sampler(tree)
     schemas: dict[str, type[Options]] = {
@@ -168,8 +169,16 @@ def build(tree: Tree, own_folders: Sequence[Path] = ()) -> Settings:
     tree = consistency.with_trained_roles(tree, cast(type[Trainer], schemas["trainer"]))
     nodes = {group: with_defaults(schema, tree.get(group, {})) for group, schema in schemas.items()}
     tree = with_defaults(RunOptions, {key: tree[key] for key in tree if key not in nodes}) | nodes
-    schemas[""] = RunOptions
+    return tree, schemas | {"": RunOptions}
+
+
+def build(tree: Tree, own_folders: Sequence[Path] = ()) -> Settings:
+    tree, schemas = spelt_out(tree)
+    inner = {key for schema in schemas.values() for key in schema.model_fields}
+    variables = hydra_keys.variables(tree, [*filter(None, schemas), *RunOptions.model_fields], inner)
     tree = resolve(autos.pinned(tree, schemas))
+    if variables:
+        tree["variables"] = tree["variables"] | {name: tree.pop(name) for name in variables}
     entries.spell_out(tree, own_folders)
     autos.open_eval_limits(tree)
     gives_ids = getattr(schemas["sampler"], "gives_ids", True)
@@ -193,6 +202,8 @@ def _typed(given: Tree, schemas: autos.Schemas) -> Settings:
             problems.append(str(problem))
     for key in tree.keys() - schemas.keys() - RunOptions.model_fields.keys():
         problems += [f"There is {group}.{key}." for group, schema in schemas.items() if key in schema.model_fields]
+        if key in tree["variables"]:
+            problems.append(f"The run's config has {key} filled in. Set the keys that read it.")
         if key in ("teacher", "judge"):
             problems.append(f"There is models.{key}.name.")
     if problems:

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from rlexp.config.tree import Tree, flatten
+from rlexp.config.tree import LABELS, Tree, flatten, matches
 from rlexp.core import files
 from rlexp.core.errors import Fault
 from rlexp.core.seeds import digest
 from rlexp.plan.options import RunOptions
 from rlexp.plan.rules import DerivedValue
 from rlexp.plan.settings import PER_COMMAND
+from rlexp.runs import sweeps
 
 LOCK_SECONDS = 60
 
@@ -26,7 +27,12 @@ class Siblings:
     @classmethod
     def of(cls, run: RunOptions, in_sweep: bool) -> "Siblings":
         job = Path(run.resume or run.output_dir or "").absolute()
-        return cls(job.parent / "derived" if in_sweep else None)
+        sweep = next((folder for folder in job.parents if (folder / sweeps.FILE).is_file()), None)
+        return cls(sweep / "derived" if in_sweep and sweep else None)
+
+    def jobs(self) -> list[Path]:
+        """The folders of all the sweep's jobs."""
+        return sweeps.Sweep.read(self.folder.parent).folders(self.folder.parent) if self.folder else []
 
     def known(self, config: Tree, stage: str) -> dict[str, DerivedValue] | None:
         if not self.folder or not (file := self._file(config, stage)).exists():
@@ -48,7 +54,8 @@ class Siblings:
 
     def _file(self, config: Tree, stage: str) -> Path:
         assert self.folder
-        shared = sorted((key, repr(value)) for key, value in flatten(config) if key not in ("seed", *PER_COMMAND))
+        own = ("seed", *PER_COMMAND, *LABELS)
+        shared = sorted((key, repr(value)) for key, value in flatten(config) if not matches(key, own))
         return self.folder / f"{digest(shared)}-{stage}.json"
 
 

@@ -71,7 +71,8 @@ class RunTasks:
     def for_sampling(cls, specs: Sequence[SourceSpec], run: RunOptions, model: str) -> "RunTasks":
         """For `eval`, `rollout` and `datagen`."""
         is_blind = run.command == "datagen" or run.eval.include_trained
-        tasks = cls(run.seed, set() if is_blind else trained_on.of_model(model), is_training=False)
+        models = () if is_blind else filter(None, (model, run.against))  # two that are compared get the same tasks
+        tasks = cls(run.seed, {mark for name in models for mark in trained_on.of_model(name)}, is_training=False)
         for spec in (spec for spec in specs if spec.eval_options.tasks):
             with spec.naming_it():
                 tasks.evaluable[spec.name] = _of_split(spec, run)

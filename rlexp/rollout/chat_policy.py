@@ -70,6 +70,8 @@ class ChatPolicy(RolloutPolicy):
                     max_tokens=params.max_tokens,
                     temperature=params.temperature,
                     seed=params.seed,
+                    top_p=self.models.settings.top_p,
+                    top_k=self.models.settings.top_k,
                 )
                 return _cut(reply, kept)
             except TooLong as error:

@@ -30,6 +30,10 @@ class EvalOptions(Options):
     """Episodes of each task."""
     temperature: NonNegativeFloat | None = None
     """By default, the sampler's. 0 takes the likeliest token."""
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    """By default, the sampler's."""
+    top_k: PositiveInt | None = None
+    """By default, the sampler's."""
     max_tokens: PositiveInt | None = None
     """By default, the sampler's."""
     split: Literal["all", "held_out", "train"] = "all"
@@ -76,7 +80,7 @@ class SourceSpec:
 
     @property
     def eval_sampler(self) -> SamplerSettings:
-        own = self.eval_options.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
+        own = self.eval_options.model_dump(include={"temperature", "top_p", "top_k", "max_tokens"}, exclude_none=True)
         return self.sampler.model_copy(update=own)
 
     @property

@@ -92,6 +92,8 @@ class TokenPolicy(RolloutPolicy):
             stop_ids=self.models.chat.stop_ids,
             seed=params.seed,
             stop_texts=StopTexts(params.stops, self.models.chat.decode) if params.stops else None,
+            top_p=self.models.settings.top_p,
+            top_k=self.models.settings.top_k,
             group=self._group,
         )
 

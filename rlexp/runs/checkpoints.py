@@ -52,6 +52,8 @@ async def write_folder(folder: Path, write: Writer) -> None:
     partial.mkdir(parents=True)
     try:
         await write(partial)
+        for file in filter(Path.is_file, partial.iterdir()):  # safetensors leaves its files to their owner alone
+            file.chmod(partial.stat().st_mode & 0o666)
         files.sync(*partial.iterdir(), partial)
     except Exception as error:
         if disk_is_full(error):  # the summary and the report need the room
@@ -123,8 +125,12 @@ def find(run: Path, which: int | str) -> Path:
 def latest(run: Path) -> tuple[Path, Progress]:
     if not (saved := _saved(run)):
         raise UserError(f"resume={run} has no checkpoint in checkpoints/. Restore it, or start a new run.")
-    file = saved[-1] / "progress.json"
+    return saved[-1], progress_of(saved[-1])
+
+
+def progress_of(checkpoint: Path) -> Progress:
+    file = checkpoint / "progress.json"
     content = files.read_json(file)
     if missing := [entry.name for entry in fields(Progress) if entry.name not in content]:
         raise UserError(f"{file} lacks {', '.join(missing)}. Restore it, or start a new run.")
-    return saved[-1], Progress(**content)
+    return Progress(**content)

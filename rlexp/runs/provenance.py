@@ -28,12 +28,11 @@ def _git(*arguments: str) -> str | None:
     return found.stdout.decode(errors="replace") if found.returncode == 0 else None
 
 
-def store(folder: Path, named: Iterable[Path]) -> str | None:
-    """Writes `git.diff` and copies of the named files, which git may not know. Returns the commit."""
+def store(folder: Path, named: Iterable[tuple[str, str]]) -> str | None:
+    """Writes `git.diff` and copies of the named texts, which git may not know. Returns the commit."""
     texts: dict[str, str] = {}
-    for file in dict.fromkeys(named):
-        name = f"{len(texts)}-{file.name}" if file.name in texts else file.name
-        texts[name] = file.read_text(encoding="utf-8", errors="replace")
+    for name, text in named:
+        texts[f"{len(texts)}-{name}" if name in texts else name] = text
     if commit := _git("rev-parse", "HEAD"):
         skipped = [f":(top,exclude,glob)**/{name}" for name in PRIVATE]
         plain = ("--no-color", "--no-ext-diff", "--no-textconv")

@@ -16,7 +16,7 @@ from rlexp.runs.checkpoints import Progress
 PACKAGES = ("rlexp", "torch", "transformers", "trl", "peft", "math-verify", "hydra-core", "mlflow")
 # A run's final training reward is the mean of so many steps.
 LAST_STEPS = 10
-RunStatus = Literal["running", "done", "interrupted", "no_signal", "failed"]
+RunStatus = Literal["running", "done", "interrupted", "no_signal", "pruned", "failed"]
 
 
 def _versions() -> dict[str, str]:
@@ -62,6 +62,8 @@ class Summary:
     pilot: dict[str, float] | None = None
     # Its steps, which are None until it has ended, and the held-out reward before and after it.
     warm_start: dict[str, Any] | None = None
+    # Of a fork: its parent's `run` and `id`, the `step`, and the `changes` to its settings.
+    parent: dict[str, Any] | None = None
     id: str = field(default_factory=new_id)
     name: str = ""
     sweep: str | None = None
@@ -71,6 +73,11 @@ class Summary:
     git_commit: str | None = None
     # Of each: the step, the commit, and the settings that it changed.
     resumes: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def start(self) -> int:
+        """The step at which it began."""
+        return self.parent["step"] if self.parent else 0
 
     @property
     def awaits_warm_start(self) -> bool:
@@ -84,9 +91,11 @@ class Summary:
             raise UserError(f"{run} is not the folder of a training run. Name one that is.") from error
 
     def write(self, run: Path, progress: Progress) -> None:
+        has_trained = progress.step > self.start
+
         def lift(key: str) -> dict[str, Any]:
             rewards = progress.curve(key)
-            return {"before": rewards.get(0), "after": rewards.get(progress.step) if progress.step else None}
+            return {"before": rewards.get(self.start), "after": rewards.get(progress.step) if has_trained else None}
 
         others = {key.split("/")[1]: key for entry in progress.evaluations for key in entry if _is_other_env(key)}
         self.steps = progress.step

@@ -18,6 +18,10 @@ class SweepJob:
     varied: list[str]
     config: dict[str, Any]
     id: str = field(default_factory=new_id)
+    # Its folder in the sweep's, if that is not its number.
+    subdir: str = ""
+    # What Optuna chose for it.
+    params: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
@@ -30,6 +34,11 @@ class Sweep:
     mlflow_store: str = ""
     # The options of Hydra's submitit launcher, if the jobs go to Slurm.
     submitit: dict[str, Any] | None = None
+    # Of a sweep that adds jobs as it goes: its `sweeper` with the `options`, and the `overrides` and config `folders`.
+    search: dict[str, Any] | None = None
+
+    def folders(self, path: Path) -> list[Path]:
+        return [path / (job.subdir or str(number)) for number, job in enumerate(self.jobs)]
 
     @classmethod
     def read(cls, folder: Path) -> "Sweep":

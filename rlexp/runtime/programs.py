@@ -82,7 +82,7 @@ def tied(argv: Sequence[str], grace: float = 0, duplex: bool = False) -> list[st
 
 
 def python_for(name: str, given: str | None) -> str:
-    """The one that the user gave, or else that of `make NAME`, or else our own."""
+    """The one that the user gave, or else that of `rlexp install NAME`, or else our own."""
     made = cache_folder(f"{name}/bin/python")
     return os.path.expanduser(given or (made if made.exists() else sys.executable))
 

@@ -26,6 +26,8 @@ class Job:
     off_policy: bool = False
     # The tokens of the longest prompt and reply that the settings allow, for a learner to try before step 1.
     longest: tuple[int, int] | None = None
+    # Of a fork: where its schedule starts. Its parent may have made another number of updates a step.
+    updates_done: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +85,10 @@ class Backend(Options):
     async def export(self, job: Job, checkpoint: Path, folder: Path) -> None:
         """Writes a checkpoint as plain weights, with the tokenizer."""
         raise NotImplementedError
+
+    async def export_adapter(self, job: Job, checkpoint: Path, folder: Path) -> None:
+        """Writes the checkpoint of a run with LoRA as a PEFT adapter, with the tokenizer."""
+        raise UserError("This back end exports only whole models. Leave out adapter=true.")
 
 
 class TrlSettings(Backend):

@@ -131,7 +131,7 @@ def export(model: Any, job: Job, folder: Path) -> None:
 
 def _with_the_rest(model: Any, source: Model) -> Iterator[tuple[str, Tensor]]:
     """Also what the checkpoint has and the learner never loaded, such as a tower or a draft head."""
-    stored = _stored(source)
+    stored = stored_tensors(source)
     written = set()
     for name, tensor in renamed(model, _merged(model, set(stored))):
         written |= {name, name.removeprefix(f"{model.base_model_prefix}.")}
@@ -144,7 +144,7 @@ def _with_the_rest(model: Any, source: Model) -> Iterator[tuple[str, Tensor]]:
                 yield name, opened.get_tensor(name)
 
 
-def _stored(source: Model) -> dict[str, Path]:
+def stored_tensors(source: Model) -> dict[str, Path]:
     """The file of each of a checkpoint's tensors."""
     index = file_of(source, INDEX)
     names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else [ONE_FILE]
@@ -202,14 +202,17 @@ def _write_config(model: Any, source: Model, folder: Path) -> None:
         model.generation_config.save_pretrained(folder)
 
 
-def export_checkpoint(job: Job, saved: Path, folder: Path) -> None:
+def export_checkpoint(job: Job, saved: Path, folder: Path, as_adapter: bool) -> None:
     """On the CPU, with no optimizer or reference model."""
     model = weights.load(job, torch.float32)
     checkpoint = state.read(saved, weights.fingerprint(model) if job.trainer.lora_rank else None)
     if lora := lora_config(model, job.trainer):
         model = get_peft_model(model, lora)
     state.load_trained(model, checkpoint, saved)
-    export(model, job, folder)
+    if not as_adapter:
+        return export(model, job, folder)
+    write_adapter(model, ((name, own.detach()) for name, own in weights.trained(model).items()), folder, as_loaded=True)
+    load_tokenizer(job.model).save_pretrained(folder)
 
 
 def merge_adapter(job: Job, folder: Path) -> None:

@@ -134,9 +134,6 @@ def load(trl: "RowTrainer", folder: Path, job: Job) -> None:
                 own[name] = torch.empty_like(parameter if is_moment else saved, dtype=saved.dtype, requires_grad=False)
                 pairs[f"/optimizer/state/{index}/{name}"] = saved, own[name]
     _fill(folder, pairs)
-    groups = zip(state["optimizer"]["param_groups"], trl.optimizer.state_dict()["param_groups"], strict=True)
-    trl.optimizer.load_state_dict(
-        {"state": moved, "param_groups": [saved | {"params": own["params"]} for saved, own in groups]}
-    )
-    trl.lr_scheduler.load_state_dict(state["schedule"])
-    trl.follow_schedule()
+    # The rate, the decay and the betas are the job's own, which a fork may have changed.
+    trl.optimizer.load_state_dict({"state": moved, "param_groups": trl.optimizer.state_dict()["param_groups"]})
+    trl.follow_schedule(state["schedule"]["last_epoch"] if job.updates_done is None else job.updates_done)

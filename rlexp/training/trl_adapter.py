@@ -81,9 +81,10 @@ class RowTrainer(GRPOTrainer):
         with _refusals():
             self.create_optimizer_and_scheduler(self.args.max_steps)
 
-    def follow_schedule(self) -> None:
-        """After loading: the saved rate belongs to the saved run's length, which a resume may have raised."""
+    def follow_schedule(self, updates: int) -> None:
+        """Sets the rate to that after so many updates."""
         schedule = self.lr_scheduler
+        schedule.last_epoch = updates
         pairs = zip(schedule.base_lrs, schedule.lr_lambdas, strict=True)
         schedule._last_lr = [base * factor(schedule.last_epoch) for base, factor in pairs]
         for group, rate in zip(self.optimizer.param_groups, schedule._last_lr, strict=True):

@@ -39,10 +39,13 @@ class Trl(TrlSettings):
         workers = [cluster.worker(f"learner rank {rank}", gpus=min(1, gpus), share=count) for rank in range(count)]
         return await Ranks.open(workers, job, self)
 
-    async def export(self, job: Job, checkpoint: Path, folder: Path) -> None:
+    async def export(self, job: Job, checkpoint: Path, folder: Path, as_adapter: bool = False) -> None:
         def write() -> None:
             from rlexp.training.export import export_checkpoint
 
-            export_checkpoint(job, checkpoint, folder)
+            export_checkpoint(job, checkpoint, folder, as_adapter)
 
         await compute(write, "the export", "the memory that other programs take")
+
+    async def export_adapter(self, job: Job, checkpoint: Path, folder: Path) -> None:
+        await self.export(job, checkpoint, folder, as_adapter=True)

@@ -63,7 +63,7 @@ SHIPPED = [
         ("trainer.packing=dense", "'auto', 'tree' or 'flat'"),
         ("trainer.group_size=1", "every grpo advantage is 0"),
         ("sampler.temperature=0", "sampler.temperature=0"),
-        ("sampler.top_p=0.9", "sampler.top_p: there is no such option"),
+        ("sampler.top_p=0.9", "only for evaluation. Set eval.top_p"),
         ("eval.tasks=some", "'all'"),
         ("eval=3", "eval=3"),
         ("seed=0,1", "Add -m"),

@@ -54,9 +54,12 @@ def test_the_newcomers_environment_is_learnt(smol):
     assert scores["after"] > scores["before"] + 0.2
 
 
-def test_the_skeleton_is_sound_as_it_comes(rlexp):
-    assert rlexp("new", "a/next-one").status == 0
-    assert rlexp("check", "env=a/next-one/rlexp_next_one/__init__.py:NextOne").status == 0
+@pytest.mark.parametrize("kind", ["single_turn", "multi_turn", "tool"])
+def test_the_skeleton_is_sound_as_it_comes(rlexp, kind):
+    assert rlexp("new", f"a/next-{kind}", f"kind={kind}").status == 0
+    name = kind.title().replace("_", "")
+    done = rlexp("check", f"env=a/next-{kind}/rlexp_next_{kind}/__init__.py:Next{name}")
+    assert done.status == 0, done.out
 
 
 @pytest.mark.parametrize(

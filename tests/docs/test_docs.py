@@ -9,9 +9,9 @@ from helpers import ROOT, write
 from manual import PAGES, commands_of, files_of, name_of
 
 from rlexp.cli.main import COMMANDS, _parser
-from rlexp.config.grammar import sweep
 from rlexp.launch.slurm.job import SlurmOptions
-from rlexp.launch.sweep.planning import take_launcher
+from rlexp.launch.sweep import search
+from rlexp.launch.sweep.request import Request
 from rlexp.plan.overrides import load_settings, own_options
 
 # The commands that take a run's config, and as whose.
@@ -42,19 +42,24 @@ def test_a_command_is_valid(rlexp, words):
     arguments = _parser().parse_intermixed_args(words)
     command = arguments.words.pop(0) if arguments.words and "=" not in arguments.words[0] else "train"
     assert command in COMMANDS
-    if command in ("list", "show"):
+    if command in ("list", "show", "docs") or arguments.info or arguments.cfg == "hydra":
         assert rlexp(*words).status == 0
     # The others need what the reader made before: a run, a plugin or config files.
     if (
         command not in CONFIGS
         or arguments.config_dir
-        or re.search("resume=|cluster=ours|env=(mine|doubling)\\b(?!\\.)", " ".join(words))
+        or arguments.config_path
+        or re.search("resume=|fork=|cluster=ours|env=(mine|doubling)\\b(?!\\.)", " ".join(words))
     ):
         return
     stand_ins(words)
-    overrides = own_options(SlurmOptions, take_launcher(arguments.words)[0])[1]
+    overrides = own_options(SlurmOptions, arguments.words)[1]
     overrides = [word for word in overrides if word != "fetch=true"]
-    for job in sweep(overrides, 1000)[:2] if arguments.multirun else [overrides]:
+    request = Request.of(overrides, [], arguments.multirun)
+    if request.sweeper != "basic":
+        assert search.begin(command, request)[0].jobs
+        return
+    for job in request.grid()[:2] if arguments.multirun else [overrides]:
         load_settings(job, [], CONFIGS[command])
 
 

@@ -25,6 +25,7 @@ NOT_RUN = {
     r"oslo\.csv|questions\.csv": "it needs the reader's own station or database",
     r"sandbox=apptainer": "it pulls an image",
     r"models\.teacher\.base_url": "it needs a server with the teacher",
+    r"^install ": "it changes this environment, or fills the cache",
     r"^resume=": "it needs a run that was stopped",
     r"model=smollm2-135m$": "it needs the real model",
     r"doubling": "test_new.py follows that page, with its pip install",

@@ -32,6 +32,10 @@ def test_an_installed_copy_trains_from_another_folder(toy, tmp_path, through):
     shown = subprocess.run([*command, "show", "experiment=lean_long"], env=env, capture_output=True, text=True)
     assert str(tmp_path / "site/rlexp/conf/experiment") in shown.stdout
     assert Path("site/rlexp/verifiers/lean/Worker.lean").is_file()
+    shipped = subprocess.run([*command, "docs", "sweeps", "regex"], env=env, capture_output=True, text=True)
+    assert (
+        shipped.stdout.startswith("# Sweeps") and Path("site/rlexp/shipped/plugins/rlexp-regex/pyproject.toml").exists()
+    )
     subprocess.run([*command, *toy], env=env, check=True)
     assert Path("run/model/model.safetensors").is_file()
 

@@ -19,6 +19,7 @@ from helpers import (
     command_of,
     descendants,
     lines,
+    make_learner,
     running,
     summary,
     wait_for,
@@ -29,6 +30,7 @@ from vllm_pair import asked, assert_follows_a_large_update, gap, pair
 from rlexp import Fault, UserError
 from rlexp.core.models import Model, StopTexts, Weights
 from rlexp.core.placement import Place
+from rlexp.core.records import Row
 from rlexp.models.chat import ChatFormat
 from rlexp.models.samplers import Vllm
 from rlexp.models.vllm import process
@@ -64,6 +66,26 @@ async def assert_versions_are_exact(learner, spanning):
     switch = spanning.versions.index(spanning.versions[-1])
     assert (len(spanning.ids), switch > 0, sorted(spanning.versions)) == (700, True, spanning.versions)
     assert await gap(learner, spanning, switch) < 1e-3 < await gap(learner, spanning, switch - 1)
+
+
+@pytest.mark.slow
+def test_an_exported_adapter_gives_the_runs_logprobs_in_vllm(server, wide, toy, rlexp):
+    assert rlexp(*toy, f"model.name={wide}", "trainer.lora_rank=8", "tracker=none").status == 0
+    assert rlexp("export", "run", "adapter=true", "output_dir=adapter").status == 0
+
+    def post(route, **body):
+        url = f"http://127.0.0.1:{server[0]}/v1/{route}"
+        sent = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        return urllib.request.urlopen(sent, timeout=120).read()
+
+    post("load_lora_adapter", lora_name="mine", lora_path=os.path.abspath("adapter"))
+    options = {"max_tokens": 8, "logprobs": 0, "return_token_ids": True, "ignore_eos": True, "seed": 0}
+    (reply,) = json.loads(post("completions", model="mine", prompt=PROMPT[:20], **options))["choices"]
+    post("unload_lora_adapter", lora_name="mine")
+    row = Row(ids=PROMPT[:20] + reply["token_ids"], positions=list(range(20, 28)))
+    trained, start = (asyncio.run(make_learner(model).logprobs([row]))[0] for model in ("run/model", wide))
+    assert reply["logprobs"]["token_logprobs"] == pytest.approx(trained, abs=1e-3)
+    assert start != pytest.approx(trained, abs=0.1)
 
 
 @pytest.mark.slow

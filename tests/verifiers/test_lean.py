@@ -282,7 +282,7 @@ def test_without_lean_the_run_stops_at_once(rlexp, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("HOME", str(tmp_path))
     done = rlexp("env=lean")
-    assert (done.status, "make lean" in done.err, Path("outputs").exists()) == (2, True, False)
+    assert (done.status, "rlexp install lean" in done.err, Path("outputs").exists()) == (2, True, False)
 
 
 def test_minif2f_statements_are_read():

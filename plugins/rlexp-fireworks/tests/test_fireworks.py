@@ -27,7 +27,7 @@ slow = pytest.mark.slow
 def server(tiny, tmp_path, monkeypatch):
     need(
         "rlexp/fireworks" in Fireworks.model_construct().interpreter,
-        "The SDK of Fireworks is not installed: run `make fireworks`",
+        "The SDK of Fireworks is not installed: run `rlexp install fireworks`",
     )
     monkeypatch.setenv("FIREWORKS_API_KEY", KEY)
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:

@@ -32,7 +32,7 @@ SHORT = ["sampler.max_tokens=2", "trainer.tasks_per_step=2", "eval.tasks=2"]
 @pytest.fixture
 def server(tiny, monkeypatch):
     found = list(Path(Tinker().interpreter).parents[1].glob("lib/*/site-packages/tinker/proto/tinker_public_pb2.py"))
-    need(found, "the Tinker SDK is not installed: run `make tinker`")
+    need(found, "the Tinker SDK is not installed: run `rlexp install tinker`")
     monkeypatch.setenv("TINKER_API_KEY", KEY)
     monkeypatch.setenv("TINKER_TELEMETRY", "1")
     with StandIn(tiny, str(found[0])) as own:

@@ -43,7 +43,7 @@ def server(tiny, tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as free:
         url = f"http://127.0.0.1:{(port := free.getsockname()[1])}"
     programs, folder = Path(Tinker(dialect="skyrl", base_url=url).interpreter).parent, tmp_path_factory.mktemp("skyrl")
-    need(list(programs.parent.glob("lib/*/site-packages/skyrl")), "SkyRL is not installed: run `make skyrl`")
+    need(list(programs.parent.glob("lib/*/site-packages/skyrl")), "SkyRL is not installed: run `rlexp install skyrl`")
     argv = ["uv", "run", "--no-project", "-m", "skyrl.tinker.api", "--backend", "jax", "--base-model", tiny]
     argv += ["--host", "127.0.0.1", "--port", str(port), "--backend-config", json.dumps(SIZES)]
     argv += ["--database-url", f"sqlite:///{folder}/db", "--checkpoints-base", f"{folder}/stored"]

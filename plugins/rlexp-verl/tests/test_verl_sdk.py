@@ -1,4 +1,4 @@
-"""The real verl, from `make verl`: on a CPU with a stand-in for vLLM's engine, or with `gpu` all of it."""
+"""The real verl, from `rlexp install verl`: on a CPU with a stand-in for vLLM's engine, or with `gpu` all of it."""
 
 import asyncio
 import json
@@ -28,7 +28,7 @@ ON_CPU = Path(__file__).parent / "on_cpu"
 def verl(monkeypatch):
     """Its Python."""
     python = rlexp_verl.Verl().interpreter
-    need("rlexp/verl" in python, "verl is not installed: run `make verl`")
+    need("rlexp/verl" in python, "verl is not installed: run `rlexp install verl`")
     with tempfile.TemporaryDirectory() as short:  # Ray's sockets go there
         monkeypatch.setenv("RAY_TMPDIR", short)
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -12,28 +12,28 @@ from rlexp.core.errors import UserError
 FILES = {
     "pyproject": "pyproject.toml",
     "readme": "README.md",
-    "env": "$package/__init__.py",
-    "conf": "$package/conf/env/$name.yaml",
+    "$turns/env": "$package/__init__.py",
+    "$turns/conf": "$package/conf/env/$name.yaml",
     "test": "tests/test_$package.py",
 }
 
 
-def write_plugin(folder: Path) -> Path:
+def write_plugin(folder: Path, turns: str) -> Path:
     """Returns the file that holds the environment."""
     _check(folder)
     words = re.split("[-_]", folder.name)
     kind = "".join(map(str.capitalize, words))
     kind += "Env" * keyword.iskeyword(kind)
-    names = {"name": folder.name, "package": "_".join(["rlexp", *words]), "kind": kind}
+    names = {"name": folder.name, "package": "_".join(["rlexp", *words]), "kind": kind, "turns": turns}
     try:
         for template, place in FILES.items():
             file = folder / Template(place).substitute(names)
             file.parent.mkdir(parents=True, exist_ok=True)
-            text = Path(__file__).with_name(f"{template}.txt").read_text(encoding="utf-8")
+            text = (Path(__file__).parent / f"{Template(template).substitute(names)}.txt").read_text(encoding="utf-8")
             file.write_text(Template(text).substitute(names), encoding="utf-8")
     except OSError as error:
         raise UserError(f"{error.filename} cannot be written: {error.strerror}. Choose another place.") from None
-    return folder / Template(FILES["env"]).substitute(names)
+    return folder / Template(FILES["$turns/env"]).substitute(names)
 
 
 def _check(folder: Path) -> None:

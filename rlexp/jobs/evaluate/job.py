@@ -31,7 +31,8 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 10
 
 
-async def evaluate(settings: Settings, summary: Summary | None = None) -> None:
+async def evaluate(settings: Settings, summary: Summary | None = None) -> Path | None:
+    """Returns the run's folder, unless it is a dry run."""
     run = settings.run
     summary = summary or Summary()
     folder = None
@@ -44,7 +45,8 @@ async def evaluate(settings: Settings, summary: Summary | None = None) -> None:
                 and not any(map(summary.episodes.get, FAILED))
                 and not changes_scoring(settings)
             ):
-                return print(f"{run.resume} has finished.\n{describe_results(summary)}")
+                print(f"{run.resume} has finished.\n{describe_results(summary)}")
+                return folder.path
             if not (folder.path / JOURNAL).exists():
                 raise UserError(f"{run.resume} no longer has its replies, in {JOURNAL}. Restore it, or start anew.")
         elif run.output_dir:
@@ -60,7 +62,8 @@ async def evaluate(settings: Settings, summary: Summary | None = None) -> None:
         await tasks.check_agents(settings.specs, opened, may_open=run.dry_run)
         print(evaluated, *(describe_evaluation(one, specs[one.name]) for one in evaluations), sep="\n", flush=True)
         if run.dry_run:
-            return print("No model was loaded or called, and nothing was written. Leave out dry_run=true to start.")
+            print("No model was loaded or called, and nothing was written. Leave out dry_run=true to start.")
+            return None
         if not folder:
             label = f"{run.command}_{evaluations[0].name}"
             folder = stack.enter_context(closing(RunFolder(Path(run.output_dir or new_path(label)), new=True)))
@@ -68,6 +71,7 @@ async def evaluate(settings: Settings, summary: Summary | None = None) -> None:
         folder.keep_warnings()
         print(f"Run folder: {folder.path}", flush=True)
         await _Job(run.command, specs, opened, evaluated, recorder).run(stack.enter_context(Stop()))
+    return folder.path
 
 
 class _Job:

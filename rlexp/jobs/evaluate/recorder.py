@@ -11,7 +11,7 @@ from rlexp.core.errors import UserError
 from rlexp.core.records import FAILED, Group
 from rlexp.core.secrets import redact
 from rlexp.jobs.evaluate import datagen
-from rlexp.plan.paths import own_files
+from rlexp.plan.paths import own_sources
 from rlexp.plan.resume import changes_scoring
 from rlexp.plan.settings import Settings
 from rlexp.rollout.evaluation import Evaluation
@@ -44,9 +44,9 @@ class EvalRecorder:
         if settings.run.resume:
             self._take_up(usage)
         else:
-            summary.git_commit = provenance.store(self.path / "provenance", own_files(settings.tree))
+            summary.git_commit = provenance.store(self.path / "provenance", own_sources(settings.tree))
         summary.command = settings.run.command
-        summary.name = summary.name or self.path.resolve().name
+        summary.name = settings.run.name or summary.name or self.path.resolve().name
         self.save("running")
         folder.write_config(settings.tree | {"output_dir": str(self.path), "resume": None})
 

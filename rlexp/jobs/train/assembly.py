@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rlexp.core import files
 from rlexp.core.components import Clock
 from rlexp.core.models import Learner, Sampler, Weights
 from rlexp.core.placement import Cluster
 from rlexp.core.waiting import deadline
 from rlexp.jobs.gateway import open_gateway
 from rlexp.jobs.train.display import Display
+from rlexp.jobs.train.endings import Stopper
 from rlexp.jobs.train.held_out import Evaluator
 from rlexp.jobs.train.loop import Loop, LoopOptions
 from rlexp.jobs.train.pilot import PilotOutcome, run_pilot
@@ -30,7 +32,7 @@ from rlexp.rollout.opening import OpenSource, Runners, make_runners
 from rlexp.rollout.runner import Runs
 from rlexp.rollout.token_policy import TokenPolicies
 from rlexp.runs import trained_on
-from rlexp.runs.folder import RunFolder, new_path, starting_model
+from rlexp.runs.folder import METRICS, WARM_FOLDER, RunFolder, new_path, starting_model
 from rlexp.training.teacher import Teacher
 
 if TYPE_CHECKING:
@@ -52,15 +54,18 @@ async def assemble(
     run = plan.now.run
 
     # What may still be refused comes first, since a new run has no folder until then.
-    streams = task_streams(plan.now.local_sources, plan.tasks, progress if state.checkpoint else None)
+    streams = task_streams(plan.now.local_sources, plan.tasks, progress if state.checkpoint else None, bool(state.fork))
     hosting = await _hosting(plan, stack)
     learner, weights = await _open_learner(plan, cluster, state, stack)
     if not state.folder:
         path = Path(run.output_dir or new_path(plan.now.name))
         state.folder = stack.enter_context(closing(RunFolder(path, new=True)))
     folder = state.folder
-    if not state.checkpoint:
-        trained_on.write(folder.path, trained_on.of_model(plan.now.model.name) | plan.tasks.to_be_trained_on())
+    if state.is_new:
+        earlier = trained_on.of_run(state.fork.run) if state.fork else trained_on.of_model(plan.now.model.name)
+        trained_on.write(folder.path, earlier | plan.tasks.to_be_trained_on())
+    if state.fork and plan.now.trainer.warm_start:  # so that it outlives its parent
+        files.link_tree(state.fork.run / WARM_FOLDER / "model", folder.path / WARM_FOLDER / "model")
 
     sampler = await plan.placement.sampler.open(weights, Site(cluster=cluster, folder=folder.path, run_id=summary.id))
     stack.push_async_callback(sampler.close)
@@ -83,15 +88,17 @@ async def assemble(
     stack.push_async_callback(sources.buffer.close)
 
     stop = stack.enter_context(state.stop)
-    resumed = bool(state.checkpoint) and not state.just_warmed
+    resumed = not (state.is_new or state.just_warmed)
     if resumed:
         print(f"Resuming at step {progress.step} in {folder.path}", flush=True)
-    elif not (state.checkpoint or state.warm_start):
-        print(f"Run folder: {folder.path}", flush=True)
+    elif state.is_new and not state.warm_start:
+        origin = f", from step {state.fork.step} of {state.fork.run}" if state.fork else ""
+        print(f"Run folder: {folder.path}{origin}", flush=True)
     display = Display(
         settings.trainer.steps, progress.step, warming=bool(goal), warmed=bool(settings.trainer.warm_start)
     )
     evaluations = [(one, runners[one.name, "eval"]) for one in plan.evaluations]
+    recorder = Recorder(settings, folder, summary, progress, resumed)
     loop = Loop(
         options=LoopOptions.of(plan, summary.derived),
         sources=sources,
@@ -100,9 +107,11 @@ async def assemble(
         clock=clock,
         sampler=sampler,
         learner=learner,
-        recorder=Recorder(settings, folder, summary, progress, resumed),
+        recorder=recorder,
         display=display,
         stop=stop,
+        stopper=Stopper(run.stop, folder.read(METRICS)),
+        observer=state.observer,
         goal=goal,
     )
     return loop, piloted.obstacle
@@ -123,8 +132,10 @@ async def _open_learner(
 ) -> tuple[Learner, Weights]:
     backend = plan.now.backend
     job = plan.job
-    if state.folder:
-        job = replace(job, model=starting_model(job.model, state.folder.path, job.trainer.warm_start))
+    if state.fork:
+        job = replace(job, updates_done=state.fork.step * job.trainer.updates)
+    if origin := state.folder.path if state.folder else state.fork and state.fork.run:
+        job = replace(job, model=starting_model(job.model, origin, job.trainer.warm_start))
     async with deadline(backend.timeout, "Loading the model", "backend.timeout"):
         learner = await backend.open(job, cluster)
         stack.push_async_callback(learner.close)
@@ -160,7 +171,7 @@ async def _pilot(plan: Plan, rollouts: _Rollouts, learner: Learner, state: RunSt
     assert state.folder
     summary = state.summary
     trainer = plan.settings.trainer
-    outcome = PilotOutcome(plan=plan, warms=bool(trainer.warm_start) and not state.checkpoint)
+    outcome = PilotOutcome(plan=plan, warms=bool(trainer.warm_start) and not (state.checkpoint or state.fork))
     if plan.pilot_groups:
         outcome = await run_pilot(plan, PilotTasks(plan, rollouts.opened, trainer), rollouts.training_runner, learner)
         state.folder.add_pilot(outcome.groups)

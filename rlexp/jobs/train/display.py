@@ -28,7 +28,7 @@ class Display:
         self._steps = steps
         self._warming = warming
         self._seconds: deque[float] = deque(maxlen=20)
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
         self.bar = Progress(
             TextColumn("{task.description}"),
             BarColumn(),

@@ -37,10 +37,10 @@ class Evaluator:
     teacher: Teacher | None
     display: Display
 
-    async def sample(self, step: int) -> list[Evaluated]:
+    async def sample(self, is_first: bool) -> list[Evaluated]:
         hosting = self.sources.hosting
         due = self.evaluations + (await hosting.evaluations() if hosting else [])
-        if due and not step:
+        if due and is_first:
             self.display.first_evaluation(sum(len(one.tasks) * one.samples for one, _ in due))
         with self.display.evaluating(sum(len(one.tasks) for one, _ in due)) as task_done:
             return [await self._sample(evaluation, runner, task_done) for evaluation, runner in due]

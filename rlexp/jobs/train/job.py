@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from rlexp.core.components import Clock
 from rlexp.core.errors import Fault, UserError, describe
@@ -13,6 +14,7 @@ from rlexp.core.machine import visible_gpus
 from rlexp.core.secrets import redact
 from rlexp.jobs.stopping import Interrupted
 from rlexp.jobs.train.assembly import assemble
+from rlexp.jobs.train.endings import Observer
 from rlexp.jobs.train.loop import Loop, NextStage, NoSignal
 from rlexp.jobs.train.state import RunState, take_up
 from rlexp.jobs.train.warm_start import WarmStart, WarmStartDue
@@ -45,21 +47,24 @@ def package_checks(settings: Settings) -> dict[str, Callable[[], None]]:
     return checks | {f"tracker {name}": TRACKERS[name].check for name in settings.run.tracker}
 
 
-async def train(settings: Settings, summary: Summary | None = None) -> None:
-    """A sweep or a Slurm job passes the summary to start with."""
-    if settings.run.command != "train":
-        raise UserError(f"This is a run of `rlexp {settings.run.command}`. Continue it with `rlexp resume=DIR`.")
+async def train(settings: Settings, summary: Summary | None = None, observer: Observer | None = None) -> Path | None:
+    """Returns the run's folder, unless it is a dry run. A sweep passes the summary to start with."""
     for check in package_checks(settings).values():
         check()
-    await _run_to_its_end(settings, summary)
+    state = await _run_to_its_end(settings, summary, observer or Observer())
+    return state.folder.path if state.folder else None
 
 
-async def _run_to_its_end(settings: Settings, summary: Summary | None, warm_start: WarmStart | None = None) -> RunState:
+async def _run_to_its_end(
+    settings: Settings, summary: Summary | None, observer: Observer, warm_start: WarmStart | None = None
+) -> RunState:
     """Each stage, and each new set of ranks, opens the run again from its last checkpoint."""
     restarts_left = settings.runtime.restarts
     warmed = False
     while True:
-        state = RunState(summary or Summary(), checkpoints.Progress(), warm_start=warm_start, just_warmed=warmed)
+        state = RunState(
+            summary or Summary(), checkpoints.Progress(), warm_start=warm_start, just_warmed=warmed, observer=observer
+        )
         loss = None
         try:
             async with AsyncExitStack() as stack:
@@ -98,8 +103,8 @@ async def _warm_up(warm_start: WarmStart) -> Settings:
     with closing(RunFolder(warm_start.run, new=False)) as folder:
         try:
             warm_start.report("running")
-            if not warm_start.is_done:
-                _stop_if_asked(await _run_to_its_end(warm_start.settings(), None, warm_start))
+            if not warm_start.is_done and not warm_start.copy_from_sibling():
+                _stop_if_asked(await _run_to_its_end(warm_start.settings(), None, Observer(), warm_start))
         except BaseException as error:
             with suppress(OSError):  # as on a full disk
                 warm_start.report_end(redact(describe(error)))
@@ -128,6 +133,8 @@ async def _attempt(given: Settings, state: RunState, stack: AsyncExitStack) -> N
     siblings = Siblings.of(given.run, in_sweep=bool(state.summary.sweep and cluster))
     plan = state.plan = await make_plan(given, placement, ChatFormat(given.model), tasks, opened, siblings, clock.step)
     clock.steps = plan.now.trainer.steps
+    if state.fork:
+        state.fork.check_steps(clock.steps)
     tasks.check_prompts(plan.chat)
     teacher = _teacher(plan.now, plan.chat, stack)
     if not cluster:
@@ -152,7 +159,7 @@ def _check_memory(plan: Plan, state: RunState) -> None:
     try:
         plan.check_memory()
     except UserError as problem:
-        if not state.progress.step:
+        if state.progress.step == state.summary.start:
             raise
         log.warning("By its estimate, %s", problem)
 
@@ -165,7 +172,7 @@ def _introduce(plan: Plan, state: RunState) -> None:
         return print(f"Warm start: {trainer.steps} supervised steps{until}, each of {batch}", flush=True)
     print(headline(plan), flush=True)
     settled = {key: choice for key, choice in plan.choices.items() if key not in plan.for_pilot}
-    print(describe_choices(settled), "" if state.checkpoint else describe_tasks(plan), sep="", end="")
+    print(describe_choices(settled), describe_tasks(plan) if state.is_new else "", sep="", end="")
 
 
 @contextmanager
@@ -199,8 +206,8 @@ async def _run(loop: Loop, state: RunState, obstacle: str) -> None:
             if recorder.summary.awaits_warm_start:
                 await loop.checkpoint()
                 raise WarmStartDue
-            await loop.run()
-        recorder.close("done")
+            ending = await loop.run()
+        recorder.close(*ending)
     except WarmStartDue:
         raise
     except Interrupted as stop:
@@ -217,6 +224,8 @@ async def _run(loop: Loop, state: RunState, obstacle: str) -> None:
         with suppress(OSError):  # as on a full disk
             recorder.close("failed", describe(error))
         raise
+    if ending.reason:
+        print(f"Stopped at step {recorder.progress.step}. {ending.reason}")
     if not state.warm_start:
         print(f"Done. {_outcome(recorder.summary)}See {recorder.path / 'report.html'}")
 

@@ -15,6 +15,7 @@ from rlexp.core.warnings import Once
 from rlexp.jobs.stopping import Interrupted, Stop
 from rlexp.jobs.train import logprob_gap
 from rlexp.jobs.train.display import Display
+from rlexp.jobs.train.endings import Ending, Observer, Stopper
 from rlexp.jobs.train.held_out import Evaluator
 from rlexp.jobs.train.recorder import Recorder
 from rlexp.jobs.train.run_sources import RunSources
@@ -89,6 +90,8 @@ class Loop:
     recorder: Recorder
     display: Display
     stop: Stop
+    stopper: Stopper
+    observer: Observer
     # Of a warm start: whether so many steps are enough. The run that follows evaluates its end.
     goal: Callable[[int], Awaitable[bool]] | None = None
     # Whether the weights, the position in the tasks and the logs all belong to one step, and so can be saved.
@@ -96,23 +99,29 @@ class Loop:
     _watch: Stopwatch = field(default_factory=Stopwatch)
     _once: Once = field(default_factory=Once)
 
-    async def run(self) -> None:
+    async def run(self) -> Ending:
         progress = self.recorder.progress
         trainer = self.options.trainer
         await self.checkpoint()
         try:
             # Before training, or where a stop cut an evaluation short.
-            if not progress.step or self._evaluation_is_due:
-                self.recorder.metrics(await self.evaluate(), own_line=False)
-                if progress.step:
-                    await self.checkpoint()
+            if progress.step == self.recorder.summary.start or self._evaluation_is_due:
+                await self._evaluate_between_steps()
             self._watch.lap()
-            while not await self._has_reached_goal() and progress.step < trainer.steps:
-                await self.step()
+            ending = self._by_the_rules()
+            while not ending and not await self._has_reached_goal() and progress.step < trainer.steps:
+                metrics = await self.step()
+                self.stopper.count(metrics)
+                ending = await self.observer.after_step(progress.step, metrics) or self._by_the_rules()
                 if self._due(self.options.checkpoint_every) or self.recorder.best_step() == progress.step:
                     await self.checkpoint()
-                if progress.step < trainer.steps and progress.step in self.options.stage_ends:
+                if not ending and progress.step < trainer.steps and progress.step in self.options.stage_ends:
                     raise NextStage
+            if ending and progress.step < trainer.steps:
+                await self._wind_down()
+                await self._evaluate_between_steps()
+            else:
+                ending = Ending("done", "")
         except (Interrupted, Fault, UserError) as error:
             if self._between_steps:
                 await self._wind_down()
@@ -121,7 +130,17 @@ class Loop:
                 await self.export()
             raise
         await self.sources.finish()
-        await self.export()
+        if ending.status == "done":
+            await self.export()
+        return ending
+
+    def _by_the_rules(self) -> Ending | None:
+        return self.stopper.ending(list(self.recorder.progress.curve("eval/reward").values()))
+
+    async def _evaluate_between_steps(self) -> None:
+        self.recorder.metrics(await self.evaluate(), own_line=False)
+        if self.recorder.progress.step:
+            await self.checkpoint()
 
     async def _has_reached_goal(self) -> bool:
         if not self.goal:
@@ -137,7 +156,7 @@ class Loop:
         async with self._deadline("Saving the model"):
             await write_folder(self.recorder.path / "model", write)
 
-    async def step(self) -> None:
+    async def step(self) -> dict[str, float]:
         progress = self.recorder.progress
         trainer = self.options.trainer
         version = self.recorder.summary.weights_version
@@ -160,10 +179,12 @@ class Loop:
             if self._evaluation_is_due or (stalled and progress.fates.get("trained")):
                 metrics |= await self.evaluate()
         finally:
-            self.recorder.metrics(metrics | speed_metrics(batch.all, self._watch.lap()))
+            metrics |= speed_metrics(batch.all, self._watch.lap())
+            self.recorder.metrics(metrics)
             self._between_steps = True
         if stalled:
             raise stalled
+        return metrics
 
     async def _update(self, batch: Batch) -> Outcome:
         trainer = self.options.trainer
@@ -217,7 +238,7 @@ class Loop:
             return {}
         # All are sampled before any is recorded, so that a stop leaves no half of an evaluation.
         with self._phase("eval"):
-            results = await self.stop.or_finish(self.evaluator.sample(progress.step))
+            results = await self.stop.or_finish(self.evaluator.sample(not progress.evaluations))
         for result in (result for result in results if result.groups):
             self.recorder.episodes(result.groups)
         metrics, followed = self.evaluator.report(results, progress.step)
@@ -251,7 +272,8 @@ class Loop:
 
     @property
     def _evaluation_is_due(self) -> bool:
-        return not self.goal and self._due(self.options.eval_every)
+        is_wanted = self.observer.wants_evaluation(self.recorder.progress.step)
+        return not self.goal and (is_wanted or self._due(self.options.eval_every))
 
     def _due(self, every: int) -> bool:
         step = self.recorder.progress.step

@@ -8,7 +8,7 @@ from pathlib import Path
 from rlexp.core.models import Learner
 from rlexp.core.records import Group
 from rlexp.core.secrets import redact
-from rlexp.plan.paths import own_files
+from rlexp.plan.paths import own_sources
 from rlexp.plan.settings import Settings
 from rlexp.rollout.metrics import episodes_of
 from rlexp.runs import checkpoints, provenance
@@ -20,6 +20,12 @@ from rlexp.runs.trackers.background import Trackers
 from rlexp.runs.trackers.base import Subject
 
 log = logging.getLogger(__name__)
+
+
+def tags_of(settings: Settings, summary: Summary) -> dict[str, str]:
+    usual = {"env": settings.name, "model": settings.model.name, "trainer": settings.tree["trainer"]["type"]}
+    known = {"commit": summary.git_commit, "parent": summary.parent and summary.parent["id"]}
+    return usual | {name: str(value) for name, value in known.items() if value} | settings.run.tags
 
 
 class Recorder:
@@ -37,8 +43,8 @@ class Recorder:
         if resumed:
             self._take_up(settings)
         elif not settings.run.resume:
-            summary.git_commit = provenance.store(self.path / "provenance", own_files(settings.tree))
-            summary.name = summary.name or self.path.resolve().name
+            summary.git_commit = provenance.store(self.path / "provenance", own_sources(settings.tree))
+        summary.name = settings.run.name or summary.name or self.path.resolve().name
         if not (summary.sweep and Path(summary.mlflow_store).parent.is_dir()):  # a sweep chooses for its jobs
             summary.mlflow_store = store_for(self.path, summary.mlflow_store)
         config = settings.tree | {"output_dir": str(folder.path), "resume": None}
@@ -53,12 +59,13 @@ class Recorder:
             store=Path(summary.mlflow_store),
             sweep=summary.sweep,
             step=progress.step,
+            tags=tags_of(settings, summary),
             history=self._history() if resumed else None,
         )
         self._trackers = Trackers([] if summary.awaits_warm_start else settings.run.tracker, subject)
 
     def _history(self) -> list[tuple[int, dict[str, float]]]:
-        before_training = [entry for entry in self.progress.evaluations if not entry["step"]]
+        before_training = [entry for entry in self.progress.evaluations if entry["step"] == self.summary.start]
         lines = [*before_training, *self.folder.read(METRICS)]
         return [(line["step"], {k: v for k, v in line.items() if k not in ("step", "format")}) for line in lines]
 
@@ -68,7 +75,7 @@ class Recorder:
         if rolled_back := self.folder.roll_back(progress.logs, len(summary.resumes)):
             progress.fates["rolled_back"] = rolled_back
         own = self.path / f"provenance/resume-{len(summary.resumes) + 1}"
-        commit = provenance.store(own, own_files(settings.tree))
+        commit = provenance.store(own, own_sources(settings.tree))
         last = self.path / "provenance" / (f"resume-{len(summary.resumes)}" if summary.resumes else "")
         if edited := provenance.edited(last, own):
             log.warning("%s changed since the run was saved. Rewards before and after may differ.", ", ".join(edited))
@@ -105,12 +112,15 @@ class Recorder:
         await checkpoints.prune(self.path, None if keep == "all" else keep, self.best_step(), learner.forget)
 
     def close(self, status: RunStatus, reason: str = "") -> None:
-        if self.summary.status == "running":  # it is called again if a write below fails
-            self._trackers.close(status)
+        is_open = self.summary.status == "running"  # it is called again if a write below fails
         self.summary.status = status
         self.summary.reason = redact(reason)
-        self._write_summary()
-        write_report(self.path)
+        try:
+            self._write_summary()
+            write_report(self.path)
+        finally:
+            if is_open:  # last, as they take the report
+                self._trackers.close(status)
 
     def _write_summary(self) -> None:
         self.summary.usage = {name: asdict(usage) for name, usage in self._meters.items()}

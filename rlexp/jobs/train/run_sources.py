@@ -6,6 +6,7 @@ from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING
 
+from rlexp.core.errors import UserError
 from rlexp.core.records import Group
 from rlexp.plan.tasks import RunTasks
 from rlexp.rollout.buffer import Batch, Buffer, Limits
@@ -34,12 +35,22 @@ BY_SOURCE = (
 )
 
 
-def task_streams(specs: list[SourceSpec], tasks: RunTasks, resumed: Progress | None) -> dict[str, TaskStream]:
-    streams = {}
+def task_streams(
+    specs: list[SourceSpec], tasks: RunTasks, saved: Progress | None, forks: bool = False
+) -> dict[str, TaskStream]:
+    def fresh(spec: SourceSpec) -> TaskStream:
+        return TaskStream(tasks.training[spec.name], tasks.seed, spec.env if spec.is_sampled else None)
+
+    streams = {spec.name: fresh(spec) for spec in specs}
     for spec in specs:
-        streams[spec.name] = TaskStream(tasks.training[spec.name], tasks.seed, spec.env if spec.is_sampled else None)
-        if resumed:
-            streams[spec.name].seek(resumed.sources.get(spec.name))
+        try:
+            if saved:
+                streams[spec.name].seek(saved.sources.get(spec.name))
+        except UserError:
+            if not forks:
+                raise
+            print(f"The tasks of {spec.name} or their order differ from the parent's, so they start from the first.")
+            streams[spec.name] = fresh(spec)
     return streams
 
 

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from rlexp.core.errors import UserError, how_to_resume
 from rlexp.jobs.stopping import Stop
+from rlexp.jobs.train.endings import Observer
 from rlexp.jobs.train.warm_start import WarmStart
 from rlexp.plan.plan import Plan
+from rlexp.plan.saved import Fork
 from rlexp.plan.settings import Settings
 from rlexp.runs import checkpoints
 from rlexp.runs.folder import RunFolder, check_free
@@ -29,6 +31,13 @@ class RunState:
     warm_start: WarmStart | None = None
     # Whether this command has just made the warm start that the run goes on from.
     just_warmed: bool = False
+    # If this opening starts a fork. The checkpoint is then its parent's.
+    fork: Fork | None = None
+    observer: Observer = field(default_factory=Observer)
+
+    @property
+    def is_new(self) -> bool:
+        return bool(self.fork) or not self.checkpoint
 
     @property
     def is_saved(self) -> bool:
@@ -47,6 +56,8 @@ def take_up(settings: Settings, state: RunState, stack: AsyncExitStack) -> bool:
     if not run.resume:
         if run.output_dir:
             check_free(Path(run.output_dir))
+        if run.fork:
+            _start_fork(Fork.of(run.fork), settings, state)
         return True
     state.folder = stack.enter_context(closing(RunFolder(Path(run.resume), new=False)))
     store = state.summary.mlflow_store
@@ -60,3 +71,14 @@ def take_up(settings: Settings, state: RunState, stack: AsyncExitStack) -> bool:
     if steps < state.progress.step:
         raise UserError(f"trainer.steps={steps} is below the {state.progress.step} that are done. Raise it.")
     return True
+
+
+def _start_fork(fork: Fork, settings: Settings, state: RunState) -> None:
+    """Its logs, counts and evaluations are its own, since its settings may score the same weights otherwise."""
+    state.fork = fork
+    parent = {"run": str(fork.run), "id": Summary.read(fork.run).id, "step": fork.step}
+    state.summary.parent = parent | {"changes": fork.changes(settings.tree)}
+    if fork.step:
+        state.checkpoint = checkpoints.find(fork.run, fork.step)
+        saved = checkpoints.progress_of(state.checkpoint)
+        state.progress = checkpoints.Progress(step=saved.step, sources=saved.sources, credits=saved.credits)

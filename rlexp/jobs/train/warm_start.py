@@ -1,22 +1,25 @@
 """The warm start: a run of `trainer=sft` inside the run's folder, whose model RL then starts from."""
 
+import filecmp
 import shutil
 from collections.abc import Awaitable, Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
+from rlexp.config.tree import LABELS, Tree, matches
 from rlexp.core import files
+from rlexp.core.options import AUTO
 from rlexp.jobs.train.loop import NoSignal
 from rlexp.jobs.train.pilot_tasks import PilotTasks
 from rlexp.plan import rules
 from rlexp.plan.autos import WARM_START
 from rlexp.plan.plan import Plan
-from rlexp.plan.resume import start_or_resume
+from rlexp.plan.resume import changes_between, start_or_resume
 from rlexp.plan.rules import DerivedValue
-from rlexp.plan.settings import Settings
+from rlexp.plan.settings import Settings, build
 from rlexp.plan.tasks import FIXED_SEED
 from rlexp.rollout.opening import OpenSource
 from rlexp.rollout.runner import Runs
@@ -83,8 +86,7 @@ class WarmStart:
         self.folder.mkdir(exist_ok=True)
         files.write_text(self.folder / DEMONSTRATIONS, "".join(map(files.json_line, islice(rows, wanted))))
 
-    def settings(self) -> Settings:
-        """They begin it, or take it up where it was."""
+    def _tree(self) -> Tree:
         outer = self.plan.settings
         facts = self.plan.facts
         tree = outer.tree
@@ -99,13 +101,51 @@ class WarmStart:
             "trl": {key: value for key, value in outer.trainer.trl.items() if key in KEPT_OF_TRL},
         }
         checkpoint = tree["checkpoint"] | {"keep": 1, "best": False}
-        own = {"trainer": trainer, "checkpoint": checkpoint, "seed": FIXED_SEED, "stages": [], "tracker": []}
+        own = {
+            "trainer": trainer,
+            "checkpoint": checkpoint,
+            "seed": FIXED_SEED,
+            "stages": [],
+            "tracker": [],
+            "stop": {},
+        }
+        return tree | own
+
+    def copy_from_sibling(self) -> bool:
+        """Whether another job of the sweep has made this very warm start, and it is now here too."""
+        if self._has_begun:
+            return False
+        for job in self.plan.siblings.jobs():
+            other = WarmStart(self.plan, job)
+            if other.is_done and self._is_like(other):
+                files.link_tree(other.folder / "model", self.folder / "model")
+                left_out = shutil.ignore_patterns("model", "checkpoints", "summary.json", ".lock")
+                shutil.copytree(other.folder, self.folder, ignore=left_out, dirs_exist_ok=True)
+                replace(Summary.read(other.folder), usage={}).save(self.folder)  # last, as it says that all is here
+                print(f"The warm start is that of job {job.name}.", flush=True)
+                return True
+        return False
+
+    def _is_like(self, other: "WarmStart") -> bool:
+        """The same supervised run, with the same rule for its end."""
+        theirs = read_config(other.run)["trainer"]
+        was_fixed = WARM_START not in Summary.read(other.run).derived and theirs["warm_start"] != AUTO
+        changes = changes_between(read_config(other.folder), build(self._tree()).tree)
+        return (
+            all(matches(key, ("trainer.data", *LABELS)) for key in changes)
+            and (was_fixed, theirs["group_size"]) == (self.is_fixed, self.plan.settings.trainer.group_size)
+            and filecmp.cmp(other.folder / DEMONSTRATIONS, self.folder / DEMONSTRATIONS, shallow=False)
+        )
+
+    def settings(self) -> Settings:
+        """They begin it, or take it up where it was."""
+        tree = self._tree()
         if self._has_begun:  # its run's folder may have moved
             saved = read_config(self.folder)
-            saved["trainer"]["data"] = trainer["data"]
+            saved["trainer"]["data"] = tree["trainer"]["data"]
             with closing(RunFolder(self.folder, new=False)) as folder:
                 folder.write_config(saved)
-        return start_or_resume(tree | own, self.folder)
+        return start_or_resume(tree, self.folder)
 
     def goal(self, own: Plan, opened: dict[str, OpenSource], runner: Runs) -> Callable[[int], Awaitable[bool]]:
         """Whether so many steps are enough. `own` is the supervised run's plan, and `runner` samples as RL will."""

@@ -1,6 +1,5 @@
 """`rlexp slurm`: a run as a Slurm job."""
 
-import asyncio
 import copy
 import shlex
 import shutil
@@ -12,7 +11,7 @@ from typing import Literal
 from rlexp.core import files
 from rlexp.core.errors import UserError
 from rlexp.core.options import Options
-from rlexp.jobs.train.job import train
+from rlexp.jobs.run import run_job
 from rlexp.launch.slurm import scheduler
 from rlexp.launch.slurm.script import Allocation, allocate, script, with_memory
 from rlexp.plan import paths
@@ -122,4 +121,7 @@ def _write_job(settings: Settings, allocation: Allocation, folder: Path, resumed
 
 
 def run_slurm_job(folder: Path) -> None:
-    asyncio.run(train(start_or_resume(files.read_json(folder / JOB)["config"], folder)))
+    settings = start_or_resume(files.read_json(folder / JOB)["config"], folder)
+    if settings.run.command != "train":
+        raise UserError(f"This is a run of `rlexp {settings.run.command}`. Continue it with `rlexp resume=DIR`.")
+    run_job(settings)

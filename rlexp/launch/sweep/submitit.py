@@ -91,6 +91,8 @@ def run_jobs(
     folder: Path, numbers: Sequence[int], options: dict[str, Any], workdir: str
 ) -> Iterator[tuple[int, int, str]]:
     """Yields each job's number, exit status and last words as it ends. Ctrl-C cancels the jobs, which save."""
+    if not numbers:
+        return
     outputs = {number: Output(folder, number) for number in numbers}
     jobs = dict(zip(numbers, _submit(folder, numbers, options, workdir), strict=True))
     array = next((job.job_id.partition("_")[0] for job in jobs.values()), "")

@@ -91,6 +91,8 @@ class ChatEndpoint:
         temperature: float | None = None,
         seed: int | None = None,
         may_call: bool = True,
+        top_p: float | None = None,
+        top_k: int | None = None,
     ) -> Reply:
         served = self._served
         body = {
@@ -101,6 +103,8 @@ class ChatEndpoint:
             "stop": list(stop) or None,
             "max_tokens": max_tokens or served.max_tokens,
             "temperature": served.temperature if temperature is None else temperature,
+            "top_p": top_p,
+            "top_k": top_k,
             "seed": None if seed is None else seed % 2**31,
         }
         body = {name: value for name, value in (body | served.extra_body).items() if value is not None}

@@ -32,7 +32,7 @@ class Connection(Options):
     output_price: NonNegativeFloat | None = None
     """Of a million reply tokens."""
     extra_body: dict[str, Any] = {}
-    """Further fields of each request, as in {top_p: 0.95}. A null removes one, as in {temperature: null}."""
+    """Further fields of each request, as in {min_p: 0.05}. A null removes one, as in {temperature: null}."""
 
     @property
     def key_variable(self) -> str | None:

@@ -176,8 +176,8 @@ def _body(request: Request) -> dict[str, Any]:
         "temperature": request.temperature,
         "seed": request.seed,
         # Each is sent, or a server might take it from the model's generation config.
-        "top_p": 1,
-        "top_k": 0,
+        "top_p": request.top_p or 1,
+        "top_k": request.top_k or 0,
         "min_p": 0,
         "repetition_penalty": 1,
         "presence_penalty": 0,

@@ -11,7 +11,7 @@ from rlexp.models.settings import SamplerSettings, ServerShare
 from rlexp.models.vllm import probe
 from rlexp.runtime.programs import python_for
 
-INSTALL = "Install rlexp with its `vllm` extra, or name a Python that has vLLM 0.32 to 0.36 in sampler.python."
+INSTALL = "Run `rlexp install vllm`, or name a Python that has vLLM 0.32 to 0.36 in sampler.python."
 # Of a GPU that it shares, where what the others leave is not known.
 CROWDED_SHARE = 0.3
 # Engine options that rlexp sets → what to use instead.
@@ -45,7 +45,7 @@ class VllmOptions(SamplerSettings):
     base_url: list[str] = []
     """Servers that already run, one or a list. rlexp then starts none, and changes their weights."""
     python: str | None = None
-    """The Python that has vLLM. By default the one that `make vllm` installs, and without that this one."""
+    """The Python that has vLLM. By default the one that `rlexp install vllm` installs, and without that this one."""
     vllm: dict[str, Any] = {}
     """Engine options, as in {max_model_len: 8192, enforce_eager: true}."""
     sync: Literal["auto", "files", "broadcast"] = "auto"

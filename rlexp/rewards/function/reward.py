@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import Field
 
 from rlexp.config.code import Function
+from rlexp.config.live import is_live
 from rlexp.core.components import Clock, Resources, Reward, Verdict
 from rlexp.core.errors import Fault, UserError, describe, shorten
 from rlexp.core.options import OptionalProcesses
@@ -123,7 +124,7 @@ class FunctionReward(Reward):
         arguments = function.arguments(self._offered(group, notes))
         if function.is_async:
             return await function.call(**arguments), notes
-        if not self.workers or (self._style == "own" and LIVE & set(function.parameters)):
+        if not self.workers or is_live(self.function) or (self._style == "own" and LIVE & set(function.parameters)):
             return await call(partial(function.call, **arguments)), notes
         async with self._pool.borrow() as worker:
             try:

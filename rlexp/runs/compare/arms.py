@@ -3,19 +3,18 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from rlexp.config.grammar import apply, key_of
-from rlexp.config.tree import flatten
+from rlexp.config.tree import LABELS, flatten, matches
 from rlexp.core.errors import UserError, shorten
 from rlexp.runs.compare.reading import FINISHED, LoggedRun
 
 # They say where a run is kept and how it is watched, not what it does.
 INCIDENTAL = (
     "seed", "output_dir", "resume", "dry_run", "tracker", "eval.every", "checkpoint.*", "gateway.*", "cluster.*",
-    "*env.card", "*env.card.*", "*env.suggested.*", "*.api_key_env",
+    "*env.card", "*env.card.*", "*env.suggested.*", "*.api_key_env", *LABELS,
 )  # fmt: skip
 MOST_KEYS_IN_A_LABEL = 3
 
@@ -46,7 +45,7 @@ class Arm:
 
 def differing_keys(runs: Sequence[LoggedRun]) -> list[str]:
     keys = dict.fromkeys(key for run in runs for key in run.config)
-    return [key for key in keys if not any(fnmatchcase(key, free) for free in INCIDENTAL) and _differs(key, runs)]
+    return [key for key in keys if not matches(key, INCIDENTAL) and _differs(key, runs)]
 
 
 def form_arms(runs: Sequence[LoggedRun], keys: Sequence[str]) -> list[Arm]:

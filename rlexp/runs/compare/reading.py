@@ -68,6 +68,11 @@ class LoggedRun:
         return bool(self.config["command"] == "train")
 
     @property
+    def own_envs(self) -> list[str]:
+        """Those with an evaluation, without a training run's eval.envs."""
+        return [env for env in self.held_out if not (self.trains and f"eval.envs.{env}.name" in self.config)]
+
+    @property
     def comparable(self) -> bool:
         """`datagen` and `rollout` may sample only training tasks, which gives neither a curve nor a held-out score."""
         only_training_tasks = self.config["command"] == "datagen" or (self.path / EPISODES["train"]).exists()
@@ -77,7 +82,10 @@ class LoggedRun:
         """What training had spent by each step. Evaluations and checkpoints do not count."""
         costs = (_cost(line, axis) for line in self.metrics.values())
         try:
-            return dict(zip([0, *self.metrics], accumulate(costs, initial=0), strict=True))
+            start = min(self.metrics, default=1) - 1  # a fork's parent has spent the rest
+            return dict(
+                zip([start, *self.metrics], accumulate(costs, initial=start if axis == "steps" else 0), strict=True)
+            )
         except KeyError as error:
             raise UserError(f"{self.path / METRICS} has a step without {error}. Use x=steps.") from None
 
@@ -101,17 +109,16 @@ def read_runs(paths: Sequence[Path]) -> tuple[list[LoggedRun], list[Path]]:
 def _runs_in(path: Path) -> Iterator[LoggedRun]:
     if (path / sweeps.FILE).is_file():
         sweep = sweeps.Sweep.read(path)
-        for number, job in enumerate(sweep.jobs):
-            own = path / str(number)
+        for own, job in zip(sweep.folders(path), sweep.jobs, strict=True):
             if (own / "config.yaml").is_file():
-                yield _read(own, job.varied)
+                yield read_run(own, job.varied)
             else:
                 yield LoggedRun(path=own, config=_flat(job.config, sweep.command), varied=job.varied)
     elif (path / "config.yaml").is_file() and any((path / name).exists() for name in ("summary.json", "scores.jsonl")):
-        yield _read(path, [])
+        yield read_run(path, [])
 
 
-def _read(path: Path, varied: list[str]) -> LoggedRun:
+def read_run(path: Path, varied: list[str]) -> LoggedRun:
     tree = read_config(path)
     scores = path / "scores.jsonl"
     if (path / "summary.json").exists():

@@ -13,9 +13,13 @@ SCRIPTS = ("sources.js", "rollouts.js", "report.js")
 
 
 def write_report(run: Path) -> None:
+    files.write_text(run / "report.html", sampled_page(run, MOST_BYTES))
+
+
+def sampled_page(run: Path, most_bytes: int) -> str:
     data = {"overview": parts(run) | {"status": status(run)}}
-    room = MOST_BYTES - len(report_page(run, data).encode(errors="replace"))
-    files.write_text(run / "report.html", report_page(run, data | sample(run, room)))
+    room = most_bytes - len(report_page(run, data).encode(errors="replace"))
+    return report_page(run, data | sample(run, room))
 
 
 def report_page(run: Path, data: dict[str, Any] | None = None) -> str:

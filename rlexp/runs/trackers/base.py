@@ -1,7 +1,7 @@
 """What every tracker is told, and what it must do."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ class Subject:
     # The SQLite file that MLflow uses unless MLFLOW_TRACKING_URI is set.
     store: Path
     sweep: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)
     # Where a resumed run takes up.
     step: int = 0
     # The metrics of a resumed run so far, by step. A tracker may have missed some. None for a new run.

@@ -5,6 +5,7 @@ import re
 import sqlite3
 import time
 from contextlib import AbstractContextManager, closing, nullcontext
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -12,11 +13,16 @@ from filelock import FileLock
 from rlexp.config.tree import flatten
 from rlexp.core.errors import shorten
 from rlexp.core.seeds import digest
+from rlexp.runs.folder import EPISODES, read_lines
 from rlexp.runs.trackers.base import Point, Tracker
 
 MAX_PARAMETER = 250  # the smallest limit of any MLflow server
 LOCK_SECONDS = 120
-STATUSES = {"done": "FINISHED", "interrupted": "KILLED"}
+# MLflow has only these ends, so the tag `rlexp.status` has ours.
+STATUSES = {"interrupted": "KILLED", "pruned": "KILLED", "failed": "FAILED"}
+# Of the table of samples: its rows for each of the first and the last evaluation, and the characters of a text.
+SAMPLES = 50
+SAMPLE_CHARS = 4000
 
 
 def legal_name(name: str) -> str:
@@ -24,6 +30,20 @@ def legal_name(name: str) -> str:
     legal = re.sub(r"[^\w\-. /]", "_", name.replace("@", "_at_"), flags=re.ASCII)
     legal = "/".join(part if part.strip(".") else "_" for part in legal.split("/"))[:200]
     return name if legal == name else f"{legal}_{digest(name)[:6]}"
+
+
+def _samples(run: Path) -> list[dict[str, Any]]:
+    """The first held-out episodes of the first and the last evaluation. Without any, those of training."""
+    file = next((run / EPISODES[split] for split in ("eval", "train") if (run / EPISODES[split]).exists()), run / "-")
+    steps: dict[int, list[dict[str, Any]]] = {}
+    for line in read_lines(file):
+        if line["step"] not in steps and len(steps) > 1:
+            del steps[max(steps)]
+        if len(rows := steps.setdefault(line["step"], [])) < SAMPLES:
+            texts = {"prompt": line["prompt"][-1]["content"], "response": line["response"], "reason": line["reason"]}
+            row = {key: line[key] for key in ("step", "env", "task_id", "reward")}
+            rows.append(row | {key: shorten(text or "", SAMPLE_CHARS) for key, text in texts.items()})
+    return [row for rows in steps.values() for row in rows]
 
 
 class Mlflow(Tracker):
@@ -36,7 +56,10 @@ class Mlflow(Tracker):
         self._run: str = self._find(subject.id) or (
             self._client.create_run(self._experiment, run_name=subject.name, tags=tags).info.run_id
         )
-        self._client.update_run(self._run, status="RUNNING")
+        self._client.update_run(self._run, status="RUNNING", name=subject.name)
+        for name, value in subject.tags.items():
+            key = "mlflow.source.git.commit" if name == "commit" else legal_name(name)
+            self._client.set_tag(self._run, key, shorten(value, MAX_PARAMETER))
         if parent := subject.sweep and self._find(subject.sweep):
             self._client.set_tag(self._run, "mlflow.parentRunId", parent)
         self._log_config()
@@ -66,10 +89,17 @@ class Mlflow(Tracker):
             self._client.log_batch(self._run, [Metric(name, value, stamp, point.step) for name, value in new.items()])
 
     def close(self, status: str) -> None:
-        self._client.set_terminated(self._run, STATUSES.get(status, "FAILED"))
+        self._client.set_tag(self._run, "rlexp.status", status)
+        self._client.set_terminated(self._run, STATUSES.get(status, "FINISHED"))
         # Last, since a server whose artifact store is out of reach should still get the metrics.
-        if (config := self.subject.folder / "config.yaml").exists():
-            self._client.log_artifact(self._run, str(config))
+        for name in ("config.yaml", "report.html"):
+            if (file := self.subject.folder / name).exists():
+                self._client.log_artifact(self._run, str(file))
+        if samples := _samples(self.subject.folder):
+            # In the layout of `log_table`, which would add to the rows of an earlier end.
+            table = {"columns": list(samples[0]), "data": [list(row.values()) for row in samples]}
+            self._client.log_dict(self._run, table, "samples.json")
+            self._client.set_tag(self._run, "mlflow.loggedArtifacts", '[{"path": "samples.json", "type": "table"}]')
 
     def _connect(self) -> None:
         # By default one call retries for minutes. `background` tries again by itself.

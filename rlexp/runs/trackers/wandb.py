@@ -2,7 +2,7 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
-from rlexp.core.errors import UserError
+from rlexp.core.errors import UserError, shorten
 from rlexp.runs.trackers.base import Point, Tracker
 
 
@@ -31,6 +31,7 @@ class Wandb(Tracker):
             reinit="create_new",
             name=subject.name,
             group=subject.sweep,
+            tags=[shorten(f"{name}={value}", 64) for name, value in subject.tags.items()],
             project=os.environ.get("WANDB_PROJECT", "rlexp"),
             dir=subject.folder,
             settings=wandb.Settings(console="off", save_code=False, login_timeout=1),
@@ -43,4 +44,4 @@ class Wandb(Tracker):
         self._run.log(point.metrics | {"step": point.step})
 
     def close(self, status: str) -> None:
-        self._run.finish(exit_code=0 if status == "done" else 1)
+        self._run.finish(exit_code=1 if status in ("failed", "interrupted") else 0)

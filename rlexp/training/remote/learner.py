@@ -82,7 +82,7 @@ class RemoteLearner(Learner):
 
     async def load(self, folder: Path) -> None:
         assert not self._opened, "a checkpoint comes first"
-        self._updates = files.read_json(folder / STATE)["updates"]
+        self._updates = self._job.updates_done or files.read_json(folder / STATE)["updates"]
         await self._open(saved_in(folder))
 
     async def forget(self, folder: Path) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 from packaging.requirements import Requirement
 from pydantic import PositiveFloat, PositiveInt
 
+from rlexp.config import shipped
 from rlexp.core import files
 from rlexp.core.errors import UserError
 from rlexp.core.models import Learner, Sampler, Weights
@@ -96,7 +97,8 @@ class RemoteBackend(Backend):
         if not (found and wanted.specifier.contains(found, prereleases=True)):
             raise UserError(
                 f"backend={self.sampler} needs '{self.requires}', and {self.interpreter} has {found or 'none'}. "
-                "Install it in a virtual environment, and set backend.python to that one's Python."
+                f"{shipped.how_to_get('backend', str(self.sampler)) or 'Install it in a virtual environment'}, "
+                "or set backend.python to a Python that has it."
             )
 
     def check_checkpoint(self, checkpoint: Path) -> None:
@@ -112,12 +114,16 @@ class RemoteBackend(Backend):
     async def export(self, job: Job, checkpoint: Path, folder: Path) -> None:
         from rlexp.training.export import merge_adapter
 
+        await self.export_adapter(job, checkpoint, folder)
+        await compute(lambda: merge_adapter(job, folder), "the export", "the memory that other programs take")
+
+    async def export_adapter(self, job: Job, checkpoint: Path, folder: Path) -> None:
+        """Whole weights, where those are what the service has."""
         learner = await self._start(job, {})
         try:
             await learner.export(folder, checkpoint)
         finally:
             await learner.close()
-        await compute(lambda: merge_adapter(job, folder), "the export", "the memory that other programs take")
 
     async def _start(self, job: Job, env: dict[str, str]) -> "RemoteLearner":
         from rlexp.training.remote.learner import RemoteLearner

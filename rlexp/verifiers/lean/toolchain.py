@@ -12,7 +12,7 @@ from rlexp.core.errors import UserError, shorten
 from rlexp.core.files import cache_folder
 from rlexp.runtime.programs import ProgramFailed, run
 
-# Where `make lean` installs.
+# Where `rlexp install lean` installs.
 INSTALLED = cache_folder("lean/bin")
 TESTED = "4.33"
 SECONDS = 300
@@ -37,7 +37,9 @@ class Toolchain:
         """A prerelease counts as the release before its own, whose patches it may lack."""
         found = re.search(r"version (\d+)\.(\d+)\.(\d+)(-?)", _run([self.lean, "--version"], None))
         if not found:
-            raise UserError(f"{self.lean} --version names no version. Reinstall Lean, for example with `make lean`.")
+            raise UserError(
+                f"{self.lean} --version names no version. Reinstall Lean, for example with `rlexp install lean`."
+            )
         major, minor, patch = map(int, found.groups()[:3])
         return (major, minor - 1, 0) if found[4] and not patch else (major, minor, patch)
 
@@ -67,7 +69,9 @@ def find_toolchain(project: Path | None) -> Toolchain:
         raise UserError(f"env.project={project} has no lakefile. Name the root folder of a built Lake project.")
     programs = find_programs("lake" if project else "lean")
     if not programs:
-        raise UserError("env=lean needs Lean 4, which is not installed. Run `make lean`, or install it with elan.")
+        raise UserError(
+            "env=lean needs Lean 4, which is not installed. Run `rlexp install lean`, or install it with elan."
+        )
     if not project:
         return _newest(programs)
     # A project pins its own version of Lean, which elan's `lake` honours.
@@ -108,5 +112,5 @@ def _run(argv: list[str], folder: Path | None) -> str:
     try:
         return run(argv, SECONDS, cwd=folder)
     except ProgramFailed as failure:
-        fix = "" if failure.status else ". Reinstall Lean, for example with `make lean`."
+        fix = "" if failure.status else ". Reinstall Lean, for example with `rlexp install lean`."
         raise UserError(shorten(str(failure), 600) + fix) from None

@@ -1,0 +1,56 @@
+"""`rlexp install` and `rlexp docs`. tests/jobs/test_real.py installs from a wheel."""
+
+import os
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, write
+
+from rlexp.config import registry
+
+
+@pytest.fixture
+def no_plugins(monkeypatch):
+    own = {
+        group: [one for one in entries if one.dist.name == "rlexp"]
+        for group, entries in registry._entry_points().items()
+    }
+    monkeypatch.setattr(registry, "_entry_points", lambda: own)
+
+
+@pytest.mark.parametrize(
+    ("words", "plugin"),
+    [
+        ("env=chess_game", "chess"),
+        ("env=hub", "verifiers"),
+        ("backend=tinker", "tinker"),
+        ("experiment=reasoning_gym", "reasoning-gym"),
+        ("sources={sql:1}", "sql"),
+        ("show regex", "regex"),
+    ],
+)
+def test_what_is_not_installed_names_its_command(rlexp, no_plugins, words, plugin):
+    done = rlexp(*words.split())
+    assert (done.status, f"Run: rlexp install {plugin}" in done.err) == (2, True), done.err
+
+
+def test_a_failed_install_is_tried_again_and_a_finished_one_is_not(rlexp, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    assert "micromamba, mamba or conda" in rlexp("install", "lean").err
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:/usr/bin:/bin")
+    script = '#!/bin/sh\necho "$@" >>calls; [ -e works ] || { echo no route >&2; exit 1; }; mkdir -p "$5"'
+    write("bin/micromamba", script).chmod(0o755)
+    failed = rlexp("install", "lean")
+    assert (failed.status, "no route" in failed.err) == (1, True)
+    write("works", "")
+    assert [rlexp("install", "lean").status for _ in range(2)] == [0, 0]
+    assert len(Path("calls").read_text().splitlines()) == 2
+    assert "Did you mean lean?" in rlexp("install", "leen").err
+
+
+def test_every_plugin_can_be_installed_and_read_about(rlexp):
+    listed = rlexp("install").out
+    for name in (folder.removeprefix("rlexp-") for folder in os.listdir(ROOT / "plugins")):
+        assert f"  {name} " in listed and rlexp("docs", name).out.startswith("# ")
+    assert len({page.stem for page in ROOT.glob("docs/*/*.md")}) == len(list(ROOT.glob("docs/*/*.md")))
