@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from numbers import Real
 from typing import Any, Protocol
 
@@ -65,11 +66,16 @@ async def run_turns(
             made = policy.calls[-1]
             if made.finish == "length" and env.on_limit != "score":
                 return reply["content"]
+            done = False
             if not (answers := await toolbox.answer(reply)) and step:
                 result = await _step(env, step, split_thought(made.text, made.starts_in_thought)[1])
                 policy.credit(float(result.reward))
-                answers = [] if result.done else _observed(result.observation, env.max_output)
-            if not answers:
+                done = result.done
+                answers = (
+                    _last(result.observation, env.max_output) if done else _observed(result.observation, env.max_output)
+                )
+            policy.observe(answers)
+            if done or not answers:
                 return reply["content"]
             messages = [*messages, reply, *answers]
 
@@ -85,6 +91,13 @@ async def _step(env: Environment, step: Callable[[str], Any], response: str) -> 
     if not (isinstance(result, Step) and isinstance(result.reward, Real) and math.isfinite(result.reward)):
         raise Fault(f"step must return an rlexp.Step with a finite reward, not {shorten(repr(result))}")
     return result
+
+
+def _last(observation: str | list[Message], limit: int) -> list[Message]:
+    """It is only logged, so it may be anything."""
+    with suppress(Fault):
+        return _observed(observation, limit) if observation else []
+    return _observed(str(observation), limit)
 
 
 def _observed(observation: str | list[Message], limit: int) -> list[Message]:

@@ -9,6 +9,7 @@ from typing import Any
 from rlexp.api.arguments import as_overrides
 from rlexp.api.result import Result
 from rlexp.api.thread import OnStep, run_on_a_thread
+from rlexp.config.grammar import quoted
 from rlexp.core import warnings
 from rlexp.core.errors import UserError
 from rlexp.core.machine import switch_off_telemetry
@@ -38,10 +39,14 @@ def train(
 
 
 def evaluate(
-    *overrides: str, reward: Rewards | None = None, dataset: Any = None, config_dir: Folder | None = None
+    *overrides: str | os.PathLike[str],
+    reward: Rewards | None = None,
+    dataset: Any = None,
+    config_dir: Folder | None = None,
 ) -> Result:
-    """Scores a model, as `rlexp eval OVERRIDES…` does."""
-    return _run("eval", as_overrides(overrides, reward, dataset, None), config_dir, None)
+    """Scores a model, as `rlexp eval OVERRIDES…` does. A result or a path stands for `model.name`."""
+    words = [f"model.name={quoted(os.fspath(one))}" if isinstance(one, os.PathLike) else one for one in overrides]
+    return _run("eval", as_overrides(words, reward, dataset, None, evaluates=True), config_dir, None)
 
 
 def load(folder: Folder) -> Result:

@@ -7,14 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from rlexp.config import live
-from rlexp.config.grammar import key_of, quoted
+from rlexp.config.code import is_code
+from rlexp.config.grammar import key_of, quoted, value_of
+from rlexp.config.tree import texts
 from rlexp.core.errors import UserError, describe, shorten
+from rlexp.plan.overrides import resumed_folder
+from rlexp.runs.folder import read_config
+from rlexp.runs.trained_on import run_of
 
 # Beside the runs, which need the rows to resume.
 DATA = Path("outputs/data")
 
 
-def as_overrides(overrides: Sequence[str], reward: Any, dataset: Any, eval_dataset: Any) -> list[str]:
+def as_overrides(
+    overrides: Sequence[str], reward: Any, dataset: Any, eval_dataset: Any, evaluates: bool = False
+) -> list[str]:
     if wrong := [word for word in overrides if not isinstance(word, str)]:
         raise UserError(f'{shorten(repr(wrong[0]), 60)} is no override. Pass each as text, as in "trainer.steps=10".')
     keys = set(map(key_of, overrides))
@@ -30,20 +37,43 @@ def as_overrides(overrides: Sequence[str], reward: Any, dataset: Any, eval_datas
         raise UserError(f"{min(twice)} is given twice: as an override, and as an argument. Leave one out.")
     if "resume" in keys:  # its config names the reward already
         words = [word for word in words if not key_of(word).startswith("reward")]
-    elif dataset is not None and not keys & {"env", "experiment", "fork"}:
+        if reward is not None and (run := resumed_folder(overrides)):
+            _pass_again(reward, run)
+    elif dataset is not None and not keys & {"env", "experiment", "fork"} and not (evaluates and _is_run(overrides)):
         words.insert(0, "env=dataset")
     return [*words, *overrides]
 
 
-def _reward(reward: Any) -> list[str]:
+def _is_run(overrides: Sequence[str]) -> bool:
+    """Whether the model is that of a run on rows, whose environment then reads the new ones."""
+    names = [str(value_of(word)) for word in overrides if key_of(word) == "model.name"]
+    return bool(names and (run := run_of(names[-1])) and read_config(run)["env"].get("path"))
+
+
+def _named(reward: Any) -> dict[str, Any]:
     functions = list(reward) if isinstance(reward, list | tuple) else [reward]
     if not functions or not all(map(callable, functions)):
         raise UserError('reward takes a function or a list of them. Name any other as an override: "reward=NAME".')
-    specs: dict[str, str] = {}
+    named: dict[str, Any] = {}
     for function in functions:
         name = live.name_of(function)
-        name += f"_{len(specs) + 1}" if name in specs else ""
-        specs[name] = live.spec_for(function, name)
+        named[f"{name}_{len(named) + 1}" if name in named else name] = function
+    return named
+
+
+def _pass_again(reward: Any, run: Path) -> None:
+    """By name, as one may be mended before a resume."""
+    values = (text.value for text in texts(read_config(run)["reward"]))
+    saved = {live.name_in(spec): spec for spec in values if is_code(spec)}
+    for name, function in _named(reward).items():
+        if name not in saved:
+            raise UserError(f"{run} was not rewarded by {name}, and a resume cannot change that. Use fork={run}.")
+        if live.is_live(saved[name]):
+            live.put(saved[name], function)
+
+
+def _reward(reward: Any) -> list[str]:
+    specs = {name: live.spec_for(function, name) for name, function in _named(reward).items()}
     if not isinstance(reward, list | tuple):
         return [f"reward={quoted(spec)}" for spec in specs.values()]
     return ["reward=weighted", *(f"reward.terms.{name}.type={quoted(spec)}" for name, spec in specs.items())]

@@ -11,6 +11,7 @@ from rlexp.core.errors import UserError
 from rlexp.runs import sweeps
 from rlexp.runs.folder import EPISODES, METRICS, read_config, read_lines
 from rlexp.runs.report import sampled_page
+from rlexp.runs.verdict import verdict_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -50,7 +51,8 @@ class Result:
     def summary(self) -> dict[str, Any]:
         """summary.json, or a sweep's results.json once it has one."""
         file = self.folder / ("results.json" if self._is_sweep else "summary.json")
-        return files.read_json(file) if file.exists() else {}
+        summary = files.read_json(file) if file.exists() else {}
+        return summary if self._is_sweep else summary | {"verdict": verdict_of(self.folder, summary)}
 
     @property
     def config(self) -> dict[str, Any]:
@@ -91,6 +93,9 @@ class Result:
 
     def _episode_rows(self) -> list[dict[str, Any]]:
         return [line for name in EPISODES.values() for line in read_lines(self.folder / name)]
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
 
     def __repr__(self) -> str:
         return f"rlexp.load({str(self._folder)!r})" if self._folder else "<a dry run>"

@@ -27,7 +27,7 @@ class _Relay(Observer):
     async def after_step(self, step: int, metrics: dict[str, float]) -> Ending | None:
         answer: Future[bool] = Future()
         self.calls.put(({"step": step} | metrics, answer))
-        return Ending("done", "on_step has ended it.") if await asyncio.wrap_future(answer) else None
+        return Ending("done", "The callback returned True.") if await asyncio.wrap_future(answer) else None
 
 
 def run_on_a_thread(settings: Settings, on_step: OnStep | None) -> Path | None:

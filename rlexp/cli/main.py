@@ -18,7 +18,7 @@ COMMANDS = dict.fromkeys(("train", "eval", "rollout", "datagen", "score"), "jobs
 COMMANDS |= {
     name: name for name in ("export", "view", "compare", "preflight", "slurm", "show", "check", "new", "serve")
 }
-COMMANDS |= {name: name for name in ("install", "docs")}
+COMMANDS |= {name: name for name in ("install", "docs", "verdict")}
 TAKE_A_CONFIG = ("train", "eval", "rollout", "datagen", "score", "check", "preflight", "slurm", "serve")
 INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
@@ -38,6 +38,7 @@ commands:
   serve KIND     run a service on its own: env, buffer or gateway
   export RUN     write a checkpoint as plain weights: [checkpoint=latest|best|STEP] [adapter=true] [output_dir=DIR]
   view [RUN]     follow a run in the browser
+  verdict [RUN]  say whether a run has learnt, and what went wrong
   compare DIR... compare a sweep's jobs, or any runs
   preflight      report all that a job would die of: [fetch=true] also fills the caches
   slurm          print an sbatch script: [profile=debug|full] [submit=true]

@@ -25,4 +25,5 @@ def run(arguments: Namespace) -> None:
     print(
         f"Wrote {folder}. Its tasks and verifier are in {module}.\n\n"
         f"  pip install --editable {place}\n  rlexp check env={folder.name}\n  rlexp env={folder.name}"
+        + (" model=qwen2.5-0.5b    # or another that calls tools" if options.kind == "tool" else "")
     )

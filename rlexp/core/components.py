@@ -260,6 +260,9 @@ class Policy(Protocol):
     def credit(self, reward: float) -> None:
         """Adds to the reward of the latest call."""
 
+    def observe(self, messages: list[Message]) -> None:
+        """Says what the latest call was answered with, so that the log has it even if no call follows."""
+
     async def endpoint(self) -> "Endpoint":
         """This rollout's place on the gateway. It stops working when the agent returns."""
 

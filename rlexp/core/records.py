@@ -257,6 +257,10 @@ class Episode:
     fate: Fate = "unused"
     # The mean over its trained calls. It stays 0 if it is in no update.
     advantage: float = 0.0
+    # That of each trained call, by its place among the calls.
+    call_advantages: dict[int, float] = field(default_factory=dict)
+    # What the environment said after the last call, which the model never saw.
+    last_observation: list[Message] = field(default_factory=list)
     # Until the agent had its response, waiting for the sampler included.
     seconds: float = 0
     # What scoring the episode leaves for scoring its group. It must pickle, and is not stored.

@@ -79,7 +79,7 @@ def _options(words: Sequence[str]) -> Compare:
 
 def _write(folder: Path, comparison: Comparison) -> None:
     """An earlier comparison is replaced. No other file is."""
-    contents = {PAGE: as_page(comparison)} | sheets(comparison)
+    contents = {PAGE: as_page(comparison, folder)} | sheets(comparison)
     for number, measure in enumerate(comparison.measures, 1):
         name = re.sub(r"[^A-Za-z0-9]+", "-", f"{measure.env or ''} {measure.metric}").strip("-")[:80]
         drawn = figures(measure, comparison, standalone=True)

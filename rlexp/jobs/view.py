@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import threading
+import time
 import webbrowser
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,13 +14,14 @@ from pathlib import Path
 from socketserver import ThreadingTCPServer
 from typing import Any
 
+import psutil
 from pydantic import Field
 
 from rlexp.config.build import validate
 from rlexp.core.errors import UserError
 from rlexp.core.options import Options
-from rlexp.runs.folder import WARM_FOLDER, read_config
-from rlexp.runs.report import logs, overview, report_page
+from rlexp.runs.folder import CONTROL, WARM_FOLDER, read_config
+from rlexp.runs.report import header, logs, overview, report_page
 from rlexp.runs.report.shown import shown
 from rlexp.serving.peers import is_own_user
 
@@ -28,6 +30,9 @@ LOCAL = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 MOST_QUESTION = 1 << 20
 BRIEF = 4000
 FULL = 1_000_000
+START_SECONDS = 3600
+# The arguments of a command that writes a run.
+RUNS = r"$|-|\S+=|(train|eval|rollout|datagen)\b"
 
 
 class View(Options):
@@ -56,9 +61,9 @@ class Viewer(ThreadingTCPServer):
         self.url = f"http://127.0.0.1:{self.server_address[1]}/"
 
     def overview(self, seen: float | None = None) -> dict[str, Any]:
-        version = overview.last_written(self.run)
+        version = header.last_written(self.run)
         parts = {} if seen == version else overview.parts(self.run)
-        return {"version": version, "parts": parts | {"status": overview.status(self.run)}}
+        return {"version": version, "parts": parts | {"status": header.status(self.run)}}
 
     def scan(self, cursors: dict[str, list[int]], search: str) -> dict[str, Any]:
         found = {}
@@ -87,6 +92,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         if self._refused(["/overview", "/scan", "/read"]):
             return
+        if self.headers.get("X-Run") not in (None, header.identity(self.server.run)):
+            return self._send(409, "This port now serves another run.")
         try:
             length = min(max(int(self.headers.get("Content-Length", 0)), 0), MOST_QUESTION)
             answer = getattr(self.server, self.path[1:])(**json.loads(self.rfile.read(length)))
@@ -124,6 +131,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 def view(words: Sequence[str]) -> None:
     options = _options(words)
+    _wait_while_starting(options.run)
     run = find_run(options.run)
     with Viewer(run, options.port) as viewer, suppress(KeyboardInterrupt):
         print(f"Showing {run} at {viewer.url}  (Ctrl-C stops)", flush=True)
@@ -132,13 +140,39 @@ def view(words: Sequence[str]) -> None:
         viewer.serve_forever()
 
 
+def _wait_while_starting(named: str | None) -> None:
+    """A run has no folder until its model has loaded."""
+    if (named and Path(os.path.expanduser(named), "config.yaml").exists()) or not _is_starting(named):
+        return
+    print("Waiting for the run that is starting here…", flush=True)
+    end = time.monotonic() + START_SECONDS
+    while _is_starting(named) and time.monotonic() < end:
+        time.sleep(0.5)
+
+
+def _is_starting(named: str | None) -> bool:
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            words = process.cmdline()
+            start = next((place for place, word in enumerate(words[:4], 1) if Path(word).name == "rlexp"), None)
+            if start is None or not re.match(RUNS, " ".join(words[start:])) or process.pid == os.getpid():
+                continue
+            if process.cwd() == os.getcwd() or (named and named in " ".join(words)):
+                held = [Path(file.path).parent for file in process.open_files() if file.path.endswith("/.lock")]
+                if not any((folder / name).exists() for folder in held for name in ("config.yaml", "sweep.json")):
+                    return True
+    return False
+
+
 def find_run(named: str | None) -> Path:
     if named is None:
         runs = [file.parent for depth in ("*", "*/*") for file in Path("outputs").glob(f"{depth}/summary.json")]
-        runs = [run for run in runs if run.name != WARM_FOLDER]  # its run's page shows it
+        runs = [
+            run for run in runs if not (run.name in (WARM_FOLDER, CONTROL) and (run.parent / "summary.json").exists())
+        ]  # its run's page shows it
         if not runs:
             raise UserError("There is no run in outputs/. Name its folder: rlexp view RUN.")
-        return max(runs, key=overview.last_written)
+        return max(runs, key=header.last_written)
     run = Path(os.path.expanduser(named))
     run = run.parent if run.is_file() else run
     if (run / "sweep.json").exists():

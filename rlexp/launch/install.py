@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from rlexp.config import registry, shipped
 from rlexp.config.build import validate
@@ -52,7 +52,7 @@ def install(names: Sequence[str], gpu: bool | None) -> None:
     """`gpu` says whether the machines that will run the jobs have one. By default they are like this one."""
     plugins: dict[str, shipped.Plugin] = {}
     recipes = {}
-    for name in names:
+    for name in (name.removeprefix("rlexp-") for name in names):
         plugin = _plugin_for(name)
         if name in OWN:
             recipes[name] = OWN[name]
@@ -62,17 +62,20 @@ def install(names: Sequence[str], gpu: bool | None) -> None:
             plugins[plugin.name] = plugin
             if own := plugin.environments.get(name):
                 recipes[name] = validate(Recipe, own, f"tool.rlexp.environments.{name}")
-    if plugins:
-        _install_plugins(list(plugins.values()))
-    for name, recipe in recipes.items():
-        _set_up(name, recipe, bool(visible_gpus()) if gpu is None else gpu)
+    try:
+        if plugins:
+            _install_plugins(list(plugins.values()))
+        for name, recipe in recipes.items():
+            _set_up(name, recipe, bool(visible_gpus()) if gpu is None else gpu)
+    except Timeout as error:
+        raise Fault(f"Another install has held {error.lock_file} for {SECONDS} s. Stop it, and try again.") from None
 
 
 def _plugin_for(name: str) -> shipped.Plugin | None:
     """By its own name, or by what it brings."""
     for plugin in shipped.plugins():
         brought = {option for group in registry.GROUPS for option in plugin.brings(group)}
-        if name.removeprefix("rlexp-") in (plugin.name, *plugin.environments, *brought):
+        if name in (plugin.name, *plugin.environments, *brought):
             return plugin
     return None
 

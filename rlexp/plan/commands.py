@@ -25,7 +25,7 @@ def compose_for(command: Command, overrides: Sequence[str], own_folders: Sequenc
         raise UserError("The command is no setting. Write it first, as in `rlexp eval env=gsm8k`.")
     tree = compose_mix(overrides, own_folders)
     if command in SAMPLING:
-        tree = _as_in_its_run(tree, overrides, own_folders)
+        tree = _as_in_its_run(command, tree, overrides, own_folders)
     if command in DEFAULTS and isinstance(tree.setdefault("eval", {}), dict):
         alone = bool(tree["eval"].get("envs")) and not {"env", "experiment"} & set(map(_top, overrides))
         overrides = [word for word in overrides if _top(word) != "sources"]
@@ -56,7 +56,7 @@ def compose_for(command: Command, overrides: Sequence[str], own_folders: Sequenc
     return tree | {"command": command}
 
 
-def _as_in_its_run(tree: Tree, overrides: Sequence[str], own_folders: Sequence[Path]) -> Tree:
+def _as_in_its_run(command: Command, tree: Tree, overrides: Sequence[str], own_folders: Sequence[Path]) -> Tree:
     """A model that a run has trained is prompted as it was there. Unless other tasks are named, it gets the run's."""
     if not (run := run_of(str(tree["model"].get("name")))) or (saved := read_config(run))["command"] != "train":
         return tree
@@ -65,8 +65,10 @@ def _as_in_its_run(tree: Tree, overrides: Sequence[str], own_folders: Sequence[P
     if keys & {"env", "env.type", "experiment", "eval.envs", PRIMARY} or "sources" in map(_top, overrides):
         return tree
     tree |= {key: saved[key] for key in TASK if key in saved and key not in keys}
+    if "env.path" in keys and "eval_path" in tree["env"]:  # or the run's own test rows would be scored
+        tree["env"]["eval_path"] = None
     stages = [stage for stage in saved["stages"] if stage["max_tokens"] and stage["after"] < Summary.read(run).steps]
-    for node in (saved["sampler"], *stages, saved["eval"]):
+    for node in (saved["sampler"], *stages, saved["eval"] if command == "eval" else {}):
         tree["sampler"] |= {key: node[key] for key in SHAPES_SAMPLING if node.get(key) not in (None, AUTO)}
     tree["eval"] = merge({"threshold": saved["eval"].get("threshold")}, tree.get("eval", {}))
     return apply(

@@ -12,15 +12,36 @@ from omegaconf import OmegaConf
 from rlexp.config import code, registry
 from rlexp.config.grammar import VERBATIM, apply, escaped, explained, key_of
 from rlexp.config.tree import Tree, texts
-from rlexp.core.errors import UserError
+from rlexp.core.errors import UserError, suggest
 from rlexp.core.secrets import is_secret
 from rlexp.plan import hydra_keys
 from rlexp.plan.loader import OWN_CODE, Configs, primary_of
+from rlexp.plan.options import RunOptions
 
 
 def compose(overrides: Sequence[str], own_folders: Sequence[Path] = ()) -> Tree:
     """The chosen YAML files and the overrides, merged. Interpolations are still to be resolved."""
-    return apply(*compose_files(overrides, own_folders))
+    tree, values = compose_files(overrides, own_folders)
+    for word in values:
+        _check_own_key(tree, word)
+        apply(tree, [word])
+    return tree
+
+
+def _check_own_key(tree: Tree, override: str) -> None:
+    """No schema says which keys the user's own nodes have, so a new one needs its `+`, as in Hydra."""
+    top, *inner = key_of(override).split(".")
+    if override[0] in "+~" or top in (*registry.GROUPS, *RunOptions.model_fields) or top not in tree:
+        return
+    node = tree[top]
+    for part in inner:
+        if not isinstance(node, dict):
+            return
+        if part not in node:
+            raise UserError(
+                f"{key_of(override)}: there is no such key. {suggest(part, map(str, node))} Or add it with +."
+            )
+        node = node[part]
 
 
 def compose_files(overrides: Sequence[str], own_folders: Sequence[Path]) -> tuple[Tree, list[str]]:
@@ -41,8 +62,10 @@ def compose_files(overrides: Sequence[str], own_folders: Sequence[Path]) -> tupl
             tree["env"].setdefault("alias", re.sub(r"[^\w.-]", "_", name))
     if "experiment" in tree:
         raise UserError(f"experiment={chosen['experiment']} must start with this line: # @package _global_")
+    read = hydra_keys.interpolated(tree)
     for key in tree.keys() - chosen.keys() - {"hydra"}:
-        if configs.options(str(key)):  # a group of the user's, whose keys their config may set without picking from it
+        # The user's own: a group that their config sets without picking from it, or a variable that a file reads.
+        if key in read or configs.options(str(key)):
             chosen[key] = None
     hydra_keys.describe_job(tree["hydra"], overrides, primary_of(overrides))
     if {"hydra.run.dir", "hydra.sweep.dir"} & set(map(key_of, overrides)):
@@ -68,17 +91,17 @@ def resolve(tree: Tree) -> Tree:
         config = OmegaConf.create(escaped(tree))
         kept = hydra_keys.settle(config, tree)
         resolved = {key: kept if key == "hydra" else hydra_keys.resolved(config, key) for key in tree}
-    _refuse_secrets(resolved)
+    refuse_secrets(resolved)
     return resolved
 
 
-def _refuse_secrets(node: Any, key: str = "") -> None:
+def refuse_secrets(node: Any, key: str = "") -> None:
     if isinstance(node, dict):
         for name, value in node.items():
-            _refuse_secrets(value, f"{key}.{name}".lstrip("."))
+            refuse_secrets(value, f"{key}.{name}".lstrip("."))
     elif isinstance(node, list):
         for item in node:
-            _refuse_secrets(item, key)
+            refuse_secrets(item, key)
     elif isinstance(node, str) and ".columns." not in key and not VERBATIM.search(key) and is_secret(key, node):
         raise UserError(
             f"{key} holds a secret, and the config is stored with the run. Leave it out, and read the secret from "

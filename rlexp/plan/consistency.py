@@ -122,6 +122,10 @@ def _check_sources(tree: Tree, trainer: Trainer) -> None:
     served = _is_served(tree)
     if trainer.is_supervised and (tree["sources"] or served):
         raise UserError("trainer=sft reads the demonstrations of one environment. Leave out sources and services.")
+    if tree["control"] and (served or trainer.is_supervised or trainer.has_teacher or not tree["eval"]["tasks"]):
+        raise UserError("control=true needs held-out tasks, and a run that learns from its own rewards. Leave it out.")
+    if tree["stop"]["on_collapse"] == "rewind" and (served or tree["checkpoint"]["best"] is False):
+        raise UserError("stop.on_collapse=rewind needs checkpoint.best, and no services. Leave it out.")
     if trainer.has_teacher and "teacher" not in tree["models"]:
         raise UserError("trainer=distill needs a teacher. Set models.teacher.name=MODEL, and base_url if it is served.")
     if tree["reward"]["type"] == "none" and not tree["sources"] and tree["trainer"]["type"] == "grpo" and not served:

@@ -3,7 +3,7 @@
 import json
 import math
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from rlexp.config.build import with_defaults
 from rlexp.config.tree import flatten
@@ -79,12 +79,17 @@ def describe_plan(plan: Plan) -> str:
 
 
 def _chosen(plan: Plan) -> str:
+    words = "  ".join(chosen(plan.settings, plan.choices))
+    lines = textwrap.wrap(words, WIDTH, break_long_words=False, break_on_hyphens=False)
+    return "Chosen (--cfg job has every key):\n" + "".join(f"  {line}\n" for line in lines)
+
+
+def chosen(settings: Settings, derived: Collection[str]) -> list[str]:
     """Each group's choice, and each option that is neither derived nor its schema's default."""
-    settings = plan.settings
-    tree = plan.settings.tree
+    tree = settings.tree
     usual = {group: with_defaults(schema, {}) for group, schema in settings.schemas.items()}
     defaults = dict(flatten(usual.pop("") | usual))
-    passed_over = (*DESCRIPTIVE, *PER_COMMAND, *plan.choices, "model.name", "sources.")
+    passed_over = (*DESCRIPTIVE, *PER_COMMAND, *derived, "command", "model.name", "sources.")
     words = [f"{group}={tree[group].get('alias') or tree[group]['type']}" for group in ("env", "reward", "agent")]
     words.append(f"trainer={tree['trainer']['type']}")
     for key, value in flatten(tree):
@@ -92,8 +97,7 @@ def _chosen(plan: Plan) -> str:
             shown = [entry["name"] for entry in value] if key == "eval.envs" else value
             text = shown if isinstance(shown, str) and shown.isprintable() else json.dumps(shown, ensure_ascii=False)
             words.append(f"{key}={shorten(text, 80)}")
-    lines = textwrap.wrap("  ".join(words), WIDTH, break_long_words=False, break_on_hyphens=False)
-    return "Chosen (--cfg job has every key):\n" + "".join(f"  {line}\n" for line in lines)
+    return words
 
 
 def describe_choices(choices: Mapping[str, DerivedValue], title: str = "Derived") -> str:

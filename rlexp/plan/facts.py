@@ -85,10 +85,14 @@ async def without_unpaid(
 
 async def score_demonstration(spec: SourceSpec, grader: Grader, task: Task, chat: ChatFormat) -> Score | None:
     """By the run's own reward. None if the task has none, or it could not be scored."""
-    if not (reply := spec.demonstration(task)):
-        return None
+    return await score_reply(spec, grader, task, chat, reply) if (reply := spec.demonstration(task)) else None
+
+
+async def score_reply(
+    spec: SourceSpec, grader: Grader, task: Task, chat: ChatFormat, reply: str, in_evaluation: bool = False
+) -> Score | None:
     call = Demonstrator(spec.name, chat).call(task.messages, {"role": "assistant", "content": reply}, [])
-    episode = Episode(task=task, calls=[call], response=reply)
+    episode = Episode(task=task, calls=[call], response=reply, in_evaluation=in_evaluation)
     await grader.episode(episode)
     await grader.group(Group(episodes=[episode], source=spec.name, split="eval"))
     return episode.score

@@ -1,6 +1,7 @@
 """What a run makes of Hydra's own keys, and of variables that the user adds."""
 
 import json
+import logging
 import os
 import re
 from collections.abc import Collection, Sequence
@@ -12,6 +13,8 @@ from omegaconf import DictConfig, OmegaConf
 from rlexp.config.grammar import key_of, literal
 from rlexp.config.tree import Tree
 from rlexp.core.errors import UserError, nearest
+
+log = logging.getLogger(__name__)
 
 # Hydra's defaults. With these, rlexp names the folder in its own way.
 USUAL_DIRS = {"run": "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}", "sweep": "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}"}
@@ -72,6 +75,8 @@ def settle(config: DictConfig, tree: Tree) -> Tree:
         config["name"] = "${hydra.job.name}"
     if node["job"]["env_set"]:
         kept["job"] = {"env_set": resolved(config, "hydra.job.env_set")}
+    if not isinstance(node["verbose"], bool | str | list):
+        raise UserError("hydra.verbose must be true, a logger's name, or a list of names.")
     if node["verbose"]:
         kept["verbose"] = resolved(config, "hydra.verbose")
     if node["runtime"]["choices"].get("hydra/job_logging") != "default":
@@ -85,17 +90,29 @@ def _own(tree: Tree) -> str:
     return json.dumps({key: value for key, value in tree.items() if key != "hydra"}, default=str, skipkeys=True)
 
 
+def interpolated(tree: Tree) -> set[str]:
+    """The top-level keys that an interpolation reads."""
+    node = tree.get("hydra", {})
+    job = {key: node.get("job", {}).get(key) for key in ("name", "env_set")}
+    text = json.dumps(tree | {"hydra": node | {"overrides": {}, "job": job}}, default=str, skipkeys=True)
+    return set(re.findall(r"\$\{(?:[\w.]+:\s*)?([\w-]+)", text))
+
+
 def variables(tree: Tree, top_level: Collection[str], inner: Collection[str]) -> list[str]:
-    """The keys that are no options and no slips: an interpolation reads them, or they were added on purpose."""
+    """The keys that are no options and no slips: they are read, or were added on purpose."""
     node = tree["hydra"]
-    text = json.dumps(tree | {"hydra": node | {"overrides": {}, "job": {}}}, default=str, skipkeys=True)
-    text += str(node.get("job", {}).get("name")) + str(node.get("job", {}).get("env_set"))
+    for key in ("hydra", "variables"):
+        if not isinstance(tree[key], dict):
+            raise UserError(f"{key} is a map of keys, and takes no value of its own. Leave it out.")
     groups = {re.split("[./]", key.rpartition("@")[2])[0] for key in node.get("runtime", {}).get("choices", ())}
+    read = groups | interpolated(tree)
     added = {key_of(word).partition(".")[0] for word in node.get("overrides", {}).get("task", ()) if word[0] == "+"}
-
-    def is_meant(key: str) -> bool:
-        if key in groups or re.search(rf"\$\{{(?:[\w.]+:\s*)?{re.escape(key)}[\s.,\[}}]", text):
-            return True
-        return key in added and key not in (*inner, *tree["variables"]) and not nearest(key, top_level, 0.75)
-
-    return [key for key in tree if key not in top_level and is_meant(str(key))]
+    found = []
+    for key in (key for key in tree if key not in top_level):
+        is_slip = key in (*inner, *tree["variables"]) or nearest(str(key), top_level, 0.75)
+        if key in read:
+            found.append(key)
+        elif key in added and not is_slip:
+            log.warning("%s is no option, and no interpolation reads it. It is only recorded.", key)
+            found.append(key)
+    return found

@@ -28,7 +28,7 @@ from rlexp.core.errors import UserError
 from rlexp.plan import sweep_options
 
 OWN_CODE = "_own_code"
-OWN_PRIMARY = "your_config"
+OWN_PRIMARY = "your_primary_config"
 SEARCHPATH = "hydra.searchpath"
 # rlexp checks the keys under these, so Hydra may add any.
 OPEN = ("hydra.launcher.", "hydra.sweeper.", "hydra.job.env_set.")
@@ -74,6 +74,7 @@ class Configs:
     def of(cls, overrides: Sequence[str], own_folders: Sequence[Path]) -> "Configs":
         primary = read_yaml(file) if (file := primary_of(overrides)) else {}
         more = [value_of(word) for word in overrides if key_of(word) == SEARCHPATH]
+        _check_shape(primary, file)
         more = more[-1] if more else primary.get("hydra", {}).pop("searchpath", [])
         folders = registry.folders([*own_folders, *map(_folder_of, more if isinstance(more, list) else [more])])
         known = {group: registry.choices(group, folders) for group in registry.GROUPS}
@@ -160,6 +161,18 @@ class Configs:
             names = [registry.choose(group, str(name), self.known[group]).name for name in value]
             return f"{group}=[{','.join(map(repr, names))}]"
         return f"{group}={registry.choose(group, str(value), self.known[group]).name!r}"
+
+
+def _check_shape(primary: Tree, file: Path | None) -> None:
+    for key, node in list(primary.items()):
+        if node is None and key in ("hydra", "defaults", *registry.GROUPS):
+            del primary[key]
+        elif key == "defaults" and not isinstance(node, list):
+            raise UserError(f"{file}: `defaults` must be a list, with lines such as `- env: lean`.")
+        elif key in ("hydra", *registry.GROUPS) and not isinstance(node, dict):
+            raise UserError(
+                f"{file}: `{key}` holds options. To pick from a group, put `- {key}: NAME` under `defaults`."
+            )
 
 
 def _copied(repo: Any) -> Any:

@@ -65,8 +65,9 @@ class Checkpoint(Options):
     """Steps between checkpoints. With 0, only when the run stops."""
     keep: PositiveInt | Literal["all"] = 1
     """How many of the latest to keep."""
-    best: bool | str = False
-    """Also keep the one with the highest held-out reward: true, or a name from sources or eval.envs."""
+    best: bool | str | None = None
+    """Also keep the one with the highest held-out reward, as by default. True also asks for more evaluations, and a
+    name from sources or eval.envs ranks by that."""
 
 
 class StopRules(Options):
@@ -82,6 +83,8 @@ class StopRules(Options):
     """Of steps, evaluations and checkpoints, over all resumes."""
     tokens: PositiveInt | None = None
     """Sampled in training."""
+    on_collapse: Literal["stop", "rewind", "continue"] = "stop"
+    """`rewind` goes back to the best checkpoint with a fifth of the rate, three times at most."""
 
 
 class Stage(Options):
@@ -108,6 +111,8 @@ class RunOptions(Options):
     """RUN or RUN:STEP, for a new run that goes on from that checkpoint with its optimizer and its settings."""
     against: str | None = Field(None, min_length=1)
     """For `rlexp eval`: another model to compare with, or `start` for the one that the model's run started from."""
+    control: bool = False
+    """Afterwards, train the same run on shuffled rewards, so that the verdict can say what the reward has added."""
     name: str | None = Field(None, min_length=1)
     """The run's name in trackers and reports. By default, that of its folder."""
     tags: dict[str, str] = {}
@@ -169,10 +174,11 @@ class RunOptions(Options):
     def _stop_is_measured(self) -> Self:
         is_watched = self.command == "train" and (self.stop.target is not None or self.stop.plateau)
         if is_watched and not (self.eval.tasks and self.eval.every):
-            raise ValueError("stop.target and stop.plateau go by evaluations. Raise eval.tasks and eval.every")
+            key = "eval.every" if self.eval.tasks else "eval.tasks"
+            raise ValueError(f"stop.target and stop.plateau go by evaluations. Raise {key} from 0")
         return self
 
     @property
     def best_metric(self) -> str | None:
         best = self.checkpoint.best
-        return "eval/reward" if best is True else f"eval/{best}/reward" if best else None
+        return "eval/reward" if best in (True, None) else f"eval/{best}/reward" if best else None

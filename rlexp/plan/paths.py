@@ -55,7 +55,7 @@ def own_sources(tree: Tree) -> list[tuple[str, str]]:
         (file.name, file.read_text(encoding="utf-8", errors="replace")) for file in dict.fromkeys(own_files(tree))
     ]
     specs = dict.fromkeys(value for _, _, key, value in texts(tree) if key in CODE_KEYS and live.is_live(value))
-    return sources + [(f"{spec.partition(':')[2]}.py", text) for spec in specs if (text := live.source(spec))]
+    return sources + [(f"{live.name_in(spec)}.py", text) for spec in specs if (text := live.source(spec))]
 
 
 def own_files(tree: Tree) -> list[Path]:

@@ -101,7 +101,7 @@ class Plan:
             return 0
         written = -(-trainer.steps // (options.every or trainer.steps))
         # One more than is kept is there while it is written.
-        kept = written if options.keep == "all" else min(written, options.keep + 1 + bool(options.best))
+        kept = written if options.keep == "all" else min(written, options.keep + 1 + (options.best is not False))
         return memory.disk_needed(self.facts.shape, trainer.lora_rank, kept, warm_start)
 
     def deciding(self, choices: Mapping[str, DerivedValue]) -> "Plan":

@@ -20,7 +20,7 @@ MAY_CHANGE = (
     "serve.*", "mix.*", "*isolate", "*env.python", "*env.install", "models.*.device", "retrieval.url",
     "backend.sequence_parallel",
     "backend.python", "backend.base_url", "backend.fused_head", "backend.compile", "*.close_timeout",
-    "stop.*", *LABELS,
+    "stop.*", "control", *LABELS,
 )  # fmt: skip
 # What a command that only samples may change too. Its saved replies are then scored again.
 SCORING = ("reward.*", "models.*", "*.threshold", "datagen.best", "datagen.pairs", "datagen.margin")

@@ -96,6 +96,9 @@ class Fork:
 
     def settings(self, overrides: Sequence[str], own_folders: Sequence[Path]) -> Settings:
         saved = read_config(self.run)
+        saved["trainer"]["lr"] *= checkpoints.rate_factor(len(Summary.read(self.run).rewinds))
+        if {"stop.target", "stop.plateau"} & set(map(key_of, overrides)) and not saved["eval"]["every"]:
+            saved["eval"]["every"] = "auto"
         if self.step >= saved["trainer"]["steps"]:  # it has ended, so as many again
             saved["trainer"]["steps"] = 2 * self.step
         tree = again(saved, overrides, own_folders)

@@ -25,6 +25,7 @@ from rlexp.rollout.source_spec import SourceSpec
 from rlexp.runtime.settings import Runtime
 from rlexp.training.backend import Backend, Job
 from rlexp.training.trainer import Trainer
+from rlexp.training.trl_options import OURS as TRL_NAMES
 
 if TYPE_CHECKING:
     from rlexp.envs.retrieval.retriever import Searcher
@@ -174,7 +175,7 @@ def spelt_out(tree: Tree) -> tuple[Tree, dict[str, type[Options]]]:
 
 def build(tree: Tree, own_folders: Sequence[Path] = ()) -> Settings:
     tree, schemas = spelt_out(tree)
-    inner = {key for schema in schemas.values() for key in schema.model_fields}
+    inner = {key for schema in schemas.values() for key in schema.model_fields} | TRL_NAMES.keys()
     variables = hydra_keys.variables(tree, [*filter(None, schemas), *RunOptions.model_fields], inner)
     tree = resolve(autos.pinned(tree, schemas))
     if variables:
@@ -206,6 +207,9 @@ def _typed(given: Tree, schemas: autos.Schemas) -> Settings:
             problems.append(f"The run's config has {key} filled in. Set the keys that read it.")
         if key in ("teacher", "judge"):
             problems.append(f"There is models.{key}.name.")
+    for key in (tree.keys() | tree["trainer"].keys()) & TRL_NAMES.keys() - schemas["trainer"].model_fields.keys():
+        if problems and key not in RunOptions.model_fields:
+            problems.append(f"For TRL's {key}, use {TRL_NAMES[key]}.")
     if problems:
         raise UserError("\n".join(problems))
     run = parts["run"]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from math import inf
+from pathlib import Path
 
 from rlexp.core.errors import UserError, at
 from rlexp.core.records import Task
@@ -47,7 +48,9 @@ class RunTasks:
 
     @classmethod
     def for_training(cls, specs: Sequence[SourceSpec], run: RunOptions, model: str) -> "RunTasks":
-        tasks = cls(run.seed, set() if run.eval.include_trained else trained_on.of_model(model))
+        # Once a fork has started, its own record holds its parent's.
+        parent = Path(run.resume or run.fork.rpartition(":")[0]) if run.fork else None
+        tasks = cls(run.seed, set() if run.eval.include_trained else trained_on.of_start(model, parent))
         for spec in specs:
             with spec.naming_it():
                 tasks.evaluable[spec.name] = held_out_of(spec.env)

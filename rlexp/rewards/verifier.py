@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from rlexp.core.components import Environment, Resources, Reward, Verdict
 from rlexp.core.records import STEPS, Episode, Group, Score, Task
@@ -11,6 +12,8 @@ from rlexp.core.seeds import derive_seed
 from rlexp.core.state import Offers
 from rlexp.core.waiting import call
 from rlexp.rewards.calling import as_score
+
+T = TypeVar("T")
 
 
 class Verifier(Reward):
@@ -54,18 +57,18 @@ class Shuffled(Verifier):
     _sees_cut_off: bool = True  # or the policy would still learn to stop in time
 
     async def score_group(self, group: Group) -> Sequence[Verdict | None]:
-        scores = list(await super().score_group(group))
-        if group.split == "train":
-            scores = list(map(_without_steps, scores))
-            random.Random(derive_seed(group.id, [e.response for e in group.episodes])).shuffle(scores)
-        return scores
+        scores = await super().score_group(group)
+        return dealt_at_random(scores, group) if group.split == "train" else scores
 
     def defines(self, method: str) -> bool:
         return True
 
 
-def _without_steps(verdict: Verdict | None) -> Verdict | None:
-    """Or per-step credit would go on using each episode's true rewards."""
-    if not isinstance(verdict, Score):
-        return verdict
-    return replace(verdict, parts={name: value for name, value in verdict.parts.items() if name != STEPS})
+def dealt_at_random(scores: Sequence[T], group: Group) -> list[T]:
+    """Without their steps' part, or per-step credit would go on using each episode's true rewards."""
+    dealt = [
+        replace(one, parts={k: v for k, v in one.parts.items() if k != STEPS}) if isinstance(one, Score) else one
+        for one in scores
+    ]
+    random.Random(derive_seed(group.id, [episode.response for episode in group.episodes])).shuffle(dealt)
+    return dealt

@@ -88,6 +88,8 @@ class RolloutPolicy:
         self._closed = False
         self.calls: list[Call] = []
         self.ledger: list[Charge] = []
+        # By the number of calls that had been made.
+        self._observed: dict[int, list[Message]] = {}
 
     async def chat(
         self,
@@ -115,6 +117,13 @@ class RolloutPolicy:
 
     def credit(self, reward: float) -> None:
         self.calls[-1] = replace(self.calls[-1], reward=self.calls[-1].reward + reward)
+
+    def observe(self, messages: list[Message]) -> None:
+        self._observed = {len(self.calls): messages}
+
+    @property
+    def last_observation(self) -> list[Message]:
+        return self._observed.get(len(self.calls), [])
 
     async def endpoint(self) -> Endpoint:
         if self._closed or not self.models.gateway:

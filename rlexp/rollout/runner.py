@@ -80,6 +80,7 @@ class Runner:
             crash = error
         finally:
             policy.close()
+            episode.last_observation = policy.last_observation
             episode.seconds = time.perf_counter() - started
         status, words = self._ending(policy, crash, answered=response is not None)
         if status != "ok" and not policy.calls:  # the model has done nothing yet

@@ -12,6 +12,9 @@ from rlexp.core.errors import Fault, UserError, disk_is_full
 
 log = logging.getLogger(__name__)
 
+# Going back from a collapse multiplies the rate by this.
+REWIND_RATE = 0.2
+
 Writer = Callable[[Path], Awaitable[None]]
 
 
@@ -84,8 +87,8 @@ def best(run: Path, curve: dict[int, float], *also: int) -> int | None:
     return max(steps, key=curve.__getitem__, default=None)
 
 
-async def prune(run: Path, keep: int | None, best_step: int | None, forget: Writer) -> None:
-    """Leaves the latest `keep`, and the best under its link. `forget` deletes what one holds elsewhere."""
+async def prune(run: Path, keep: int | None, best_step: int | None, forget: Writer, start: int | None) -> None:
+    """Leaves the latest `keep`, the best under its link, and any `start`. `forget` deletes what one holds elsewhere."""
     saved = _saved(run)
     link = run / "checkpoints/best"
     kept = {saved[-1], *[folder for folder in saved if step_of(folder)][-(keep or 0) :]}
@@ -96,8 +99,8 @@ async def prune(run: Path, keep: int | None, best_step: int | None, forget: Writ
     else:
         link.unlink(missing_ok=True)
     for folder in saved:
-        if folder not in kept and step_of(folder) != best_step:
-            folder.rename(folder.with_name(f".{folder.name}.old"))  # so that none is ever seen half deleted
+        if folder not in kept and step_of(folder) not in (best_step, start):
+            _discard(folder)
     for leftover in run.glob("checkpoints/.step-*"):
         try:
             await forget(leftover)
@@ -105,6 +108,26 @@ async def prune(run: Path, keep: int | None, best_step: int | None, forget: Writ
             log.warning("%s stays until the next checkpoint. %s", leftover, error)
         else:
             shutil.rmtree(leftover)
+
+
+def _discard(folder: Path) -> None:
+    """So that none is ever seen half deleted. The next `prune` deletes it."""
+    folder.rename(folder.with_name(f".{folder.name}.old"))
+
+
+def is_saved(run: Path, step: int) -> bool:
+    return step in map(step_of, _saved(run))
+
+
+def rewind(run: Path, step: int) -> None:
+    """Makes that step's checkpoint the latest."""
+    for folder in _saved(run):
+        if step_of(folder) > step:
+            _discard(folder)
+
+
+def rate_factor(rewinds: int) -> float:
+    return REWIND_RATE**rewinds
 
 
 def find(run: Path, which: int | str) -> Path:

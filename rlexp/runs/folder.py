@@ -27,11 +27,12 @@ QUEUE = "queue.sqlite"
 TRAINED_ON = "trained_on.json"
 PILOT = "pilot.jsonl"
 WARM_FOLDER = "warm_start"
+CONTROL = "control"
 LOGS = (METRICS, *EPISODES.values())
 OURS = (
     "config.yaml", "summary.json", "scores.jsonl", "sweep.json", "results.json", "report.html", METRICS, "episodes",
     "checkpoints", "model", "provenance", JOURNAL, SFT, PAIRS, QUEUE, f"{QUEUE}-wal", PILOT, WARM_FOLDER,
-    TRAINED_ON,
+    TRAINED_ON, CONTROL,
 )  # fmt: skip
 
 
@@ -205,6 +206,7 @@ def _record(episode: Episode, group: Group, step: int, trained: Collection[str])
         "prompt": [message | {"content": content_text(message)} for message in episode.task.messages],
         "response": episode.response,
         "calls": list(_calls(episode, trained if episode.fate == "trained" else ())),
+        **{f"last_{key}": value for key, value in _joined(episode.last_observation).items()},
     }
 
 
@@ -218,17 +220,24 @@ def _calls(episode: Episode, trained: Collection[str]) -> Iterator[dict[str, Any
         yield {
             "role": call.role,
             "continues": parent,
-            "input": redact("\n\n".join(f"{m['role']}: {content_text(m)}" for m in new)) if new else "",
+            **_joined(new),
             "text": call.text,
             "tool_calls": _tool_calls(call.reply),
             "finish": call.finish,
             "trained": call.role in trained,
             "tokens": call.tokens,
             "reward": call.reward,
+            "advantage": episode.call_advantages.get(number, 0.0),
             "ids": call.ids,
             "version": min(call.versions, default=-1),
         }
         known.append((number, call.messages))
+
+
+def _joined(messages: list[Message]) -> dict[str, str]:
+    """With each message's length, as its own text may look like the start of another. Text keeps the columns alike."""
+    texts = [redact(f"{message['role']}: {content_text(message)}") for message in messages]
+    return {"input": "\n\n".join(texts), "input_lengths": ",".join(str(len(text)) for text in texts)}
 
 
 def _tool_calls(reply: Message) -> str:

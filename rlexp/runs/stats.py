@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist, fmean, stdev
+from statistics import NormalDist, fmean, pstdev, stdev
 
 Z = NormalDist().inv_cdf(0.975)
+# Less than this is rounding.
+NO_SPREAD = 1e-12
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,19 @@ def student(values: Sequence[float]) -> Estimate:
         return Estimate(mean, None, None, count)
     half = float(stdtrit(count - 1, 0.975)) * stdev(values) / math.sqrt(count)
     return Estimate(mean, mean - half, mean + half, count)
+
+
+def paired(ours: Sequence[float], theirs: Sequence[float]) -> Estimate:
+    """The mean gain on the same tasks."""
+    gains = [one - other for one, other in zip(ours, theirs, strict=True)]
+    mean = fmean(gains)
+    count = len(gains)
+    if {*ours, *theirs} <= {0, 1}:
+        # Student's interval is far too narrow when few tasks flip. One more task won and one more lost mend that.
+        padded = [*gains, 1, -1]
+        half = Z * pstdev(padded) / math.sqrt(count + 2)
+        return Estimate(mean, max(fmean(padded) - half, -1.0), min(fmean(padded) + half, 1.0), count)
+    return student(gains) if max(gains) - min(gains) > NO_SPREAD else Estimate(mean, None, None, count)
 
 
 def _wilson(share: float, count: int) -> Estimate:

@@ -16,7 +16,7 @@ from rlexp.runs.checkpoints import Progress
 PACKAGES = ("rlexp", "torch", "transformers", "trl", "peft", "math-verify", "hydra-core", "mlflow")
 # A run's final training reward is the mean of so many steps.
 LAST_STEPS = 10
-RunStatus = Literal["running", "done", "interrupted", "no_signal", "pruned", "failed"]
+RunStatus = Literal["running", "done", "interrupted", "no_signal", "collapsed", "pruned", "failed"]
 
 
 def _versions() -> dict[str, str]:
@@ -45,6 +45,9 @@ class Summary:
     reason: str = ""
     steps: int = 0
     eval: dict[str, Any] = field(default_factory=lambda: {"before": None, "after": None})
+    verdict: dict[str, Any] | None = None
+    # The best constant reply, as measured when the run last ended.
+    constant: dict[str, Any] | None = None
     # Each held-out reward, by step.
     curves: dict[str, dict[Any, float]] = field(default_factory=dict)
     episodes: dict[str, int] = field(default_factory=dict)
@@ -62,6 +65,10 @@ class Summary:
     pilot: dict[str, float] | None = None
     # Its steps, which are None until it has ended, and the held-out reward before and after it.
     warm_start: dict[str, Any] | None = None
+    # The overrides that are neither derived nor defaults.
+    chosen: list[str] = field(default_factory=list)
+    # Of each time that it went back from a collapse: the steps `from` and `to`.
+    rewinds: list[dict[str, int]] = field(default_factory=list)
     # Of a fork: its parent's `run` and `id`, the `step`, and the `changes` to its settings.
     parent: dict[str, Any] | None = None
     id: str = field(default_factory=new_id)

@@ -34,6 +34,8 @@ class Sweep:
     mlflow_store: str = ""
     # The options of Hydra's submitit launcher, if the jobs go to Slurm.
     submitit: dict[str, Any] | None = None
+    # As it was asked for. None if rlexp has named the folder.
+    output_dir: str | None = None
     # Of a sweep that adds jobs as it goes: its `sweeper` with the `options`, and the `overrides` and config `folders`.
     search: dict[str, Any] | None = None
 

@@ -27,6 +27,11 @@ def of_model(name: str) -> set[str]:
     return of_run(run) if (run := run_of(name)) else set()
 
 
+def of_start(model: str, parent: Path | None) -> set[str]:
+    """Of the weights that a run starts from."""
+    return of_run(parent) if parent else of_model(model)
+
+
 def of_run(run: Path) -> set[str]:
     """What it noted at its start, and whatever else it drew: from a large or endless set, or from a service."""
     marks = _read(run)

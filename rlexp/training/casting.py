@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlexp.core.files import write_text
 from rlexp.core.models import Model
+from rlexp.core.seeds import derive_seed
 from rlexp.models.loading import trainable
 from rlexp.training.export import INDEX, stored_tensors
 
@@ -29,12 +30,13 @@ def rounded(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> T
 def cast(folder: Path, source: Model, name: str) -> str:
     """In place. With `auto`, each tensor gets the type that it has in the source. Returns the commonest one's name."""
     types, usual = _types_of(source) if name == "auto" else ({}, TYPES[name])
-    generator = torch.Generator().manual_seed(0)
     total = 0
     for file in sorted(folder.glob("model*.safetensors")):
         tensors = load_file(file)
         for key, tensor in tensors.items():
             if tensor.is_floating_point() and (dtype := types.get(key, usual)) != tensor.dtype:
+                # By its content, so that the two copies of a tied weight stay equal.
+                generator = torch.Generator().manual_seed(derive_seed(tensor.flatten()[:64].tolist()) % 2**63)
                 tensors[key] = rounded(tensor.float(), dtype, generator)
         total += sum(tensor.nbytes for tensor in tensors.values())
         save_file(tensors, folder / "cast.part", {"format": "pt"})

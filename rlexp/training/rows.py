@@ -1,10 +1,13 @@
 """Scored groups to weighted rows. Nothing after this normalises again."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
 
 from rlexp.config.code import is_code
 from rlexp.core.records import Call, Group, Row, Trajectory, trajectories
+from rlexp.rewards.verifier import dealt_at_random
 from rlexp.training import custom
 from rlexp.training.credit import Rollout, assign
 from rlexp.training.trainer import Trainer
@@ -12,6 +15,26 @@ from rlexp.training.trainer import Trainer
 
 def make_rows(groups: list[Group], trainer: Trainer, max_tokens: int) -> list[Row]:
     """The rows that have a gradient. Sets the fate of every episode."""
+    with _shuffled(groups if trainer.shuffle_rewards else []):
+        return _rows(groups, trainer, max_tokens)
+
+
+@contextmanager
+def _shuffled(groups: list[Group]) -> Iterator[None]:
+    """The logs keep the true scores."""
+    true = {episode: episode.score for group in groups for episode in group.episodes if episode.score}
+    for group in groups:
+        scored = [episode for episode in group.episodes if episode in true]
+        for episode, score in zip(scored, dealt_at_random([true[one] for one in scored], group), strict=True):
+            episode.score = score
+    try:
+        yield
+    finally:
+        for episode, score in true.items():
+            episode.score = score
+
+
+def _rows(groups: list[Group], trainer: Trainer, max_tokens: int) -> list[Row]:
     places = {episode: place for place, episode in enumerate(e for group in groups for e in group.episodes)}
     for episode in places:
         episode.fate = "no_signal" if episode.score else episode.unscored_fate
@@ -29,7 +52,10 @@ def make_rows(groups: list[Group], trainer: Trainer, max_tokens: int) -> list[Ro
     always = trainer.kl or trainer.entropy_bonus or is_code(trainer.loss)
     for rollout, advantages, chains in counted:
         by_call = {id(c): _by_token(c, value, trainer) for c, value in zip(rollout.calls, advantages, strict=True)}
-        rollout.episode.advantage = fmean(own[0] if len(set(own)) == 1 else fmean(own) for own in by_call.values())
+        means = {key: own[0] if len(set(own)) == 1 else fmean(own) for key, own in by_call.items()}
+        rollout.episode.advantage = fmean(means.values())
+        numbered = enumerate(map(id, rollout.episode.calls))
+        rollout.episode.call_advantages |= {number: means[key] for number, key in numbered if key in means}
         taught = trainer.distill_weight and any(any(call.guidance.top) for call in rollout.calls)
         if not (any(map(any, by_call.values())) or taught or always):
             continue  # skipped only now, so that it stays in the denominator

@@ -100,6 +100,8 @@ class Trainer(Options):
     """Weight of the KL to a teacher: that of `trainer=distill`, or one whose logprobs an environment sends."""
     mask_truncated: bool = False
     """Leave episodes that hit a limit out of the loss and its denominator. They stay in the baseline."""
+    shuffle_rewards: bool = False
+    """Deal each group's rewards at random before training on them, as `control=true` does in its second run."""
     roles: list[str] = Field([POLICY], min_length=1)
     """The roles whose tokens enter the loss."""
 

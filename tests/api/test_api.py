@@ -50,9 +50,12 @@ def test_it_trains_in_a_running_loop_on_a_dataset_and_closures(job, rlexp):
     assert run.episodes["split"].value_counts().to_dict() == {"train": 32, "eval": 16} and len(seen) == 48
     assert {"reward/parts/digits", "reward/parts/lambda"} <= set(api.load("run").metrics)
     assert "def digits" in Path("run/provenance/digits.py").read_text()
-    assert api.evaluate("model.name=run").metrics["reward"].item() == run.summary["eval"]["after"]
+    api.evaluate(run, reward=[lambda completions: [7] * len(completions)], dataset=ROWS)
+    assert api.evaluate(run).metrics["reward"].item() == run.summary["eval"]["after"]
     live._objects.clear()
     assert "Pass it again" in rlexp("resume=run").err
+    with pytest.raises(api.UserError, match="not rewarded by len"):
+        api.train("resume=run", reward=len)
     assert api.train("resume=run", reward=[digits, lambda completions: [1] * len(completions)]).summary["steps"] == 3
 
 

@@ -34,6 +34,7 @@ FILES = {
     "self_first": "defaults: [_self_, db: mysql]\ndb: {timeout: 30}",
     "bare": "\ufeffenv: {type: math}\nseed: 9",
     "extends": "defaults: [config, override /trainer: rloo, override hydra/launcher: joblib]",
+    "picks": "env: lean",
     "asks": "defaults: [env: '???']",
 }
 
@@ -67,6 +68,7 @@ def config_of(rlexp, command):
         ("--config-name conf/bare.yaml", {"env.type": "math", "seed": 9, "env.suggested.toy": False}),
         ("-cd conf -cn extends", {"trainer.advantage": "rloo"}),
         ("-cp conf -cn asks env=countdown", {"env.type": "countdown"}),
+        ("-cd conf experiment=placed seed=5", {"base": 3, "seed": 5}),
         # Patterns
         ("-cd conf +experiment=fast", {"trainer.advantage": "rloo", "trainer.steps": 2}),
         ("-cd conf experiment=[fast,wide]", {"trainer.steps": 2, "trainer.group_size": 16, "env.type": "countdown"}),
@@ -164,6 +166,17 @@ DIFFERENT = {
 WRONG = {
     "+sed=1": "Did you mean seed?",
     "+lr=1": "There is trainer.lr.",
+    "+learning_rate=1": "use trainer.lr",
+    "trainer.num_generations=4": "use trainer.group_size",
+    "-cp conf db.usr=me": "Did you mean user?",
+    "-cp conf -cn picks": "under `defaults`",
+    "-m seed=0,1 --cfg job": "dry_run=true",
+    "-m hydra.job.name=a,b": "cannot be swept",
+    "hydra.sweeper=optuna": "hydra/sweeper=optuna",
+    "hydra.verbose=3": "hydra.verbose",
+    "hydra.job.env_set.MY_TOKEN=abc": "secret",
+    "-m hydra/launcher=submitit_slurm hydra.launcher.setup=[hf_A123456789012345678]": "secret",
+    "slurm -cd conf experiment=always": "makes one job",
     "+trainer.rl=1": "no such option",
     "base_lr=1": "no such option",
     "-cd conf experiment=slip": "Did you mean seed?",
@@ -230,8 +243,8 @@ def test_bash_completes_groups_options_and_keys():
 
 
 def test_logging_and_the_environment_reach_a_job():
-    code = "import logging, os\ndef score(response):\n    logging.getLogger('mine').debug(os.environ['WORD'])\n    return 1"
-    write("grade.py", code)
+    logs = "logging.getLogger('mine').debug(os.environ['WORD'])"
+    write("grade.py", f"import logging, os\ndef score(response):\n    {logs}\n    return 1")
     write_rows("in.jsonl", [{"a": 1, "b": 2, "response": "3"}])
     job = [sys.executable, "-m", "rlexp", "score", "input=in.jsonl", "reward=grade.py:score", "reward.workers=0"]
 

@@ -57,8 +57,10 @@ def test_a_fork_goes_on_as_its_parent_did_unless_it_is_told_otherwise(rlexp, toy
 
 def test_a_fork_of_a_warm_started_adapter_outlives_its_parent(rlexp, tiny):
     write("rows.csv", "question,answer\n" + "".join(f"q{n},{'ab'[n % 2]}\n" for n in range(40)))
+    write("more.csv", "question,answer\n" + "".join(f"r{n},a\n" for n in range(40)))
     job = [f"model.name={tiny}", "env=dataset", "env.path=rows.csv", "trainer.lora_rank=2", "sampler.max_tokens=3"]
     trains(rlexp, *job, "trainer.warm_start=2", "trainer.steps=1", "output_dir=run")
+    assert "trained on 36 of the 40" in trains(rlexp, "fork=run", "env.path=more.csv", "env.eval_path=rows.csv").err
     trains(rlexp, "fork=run", "output_dir=later")
     trains(rlexp, "fork=run:0", "output_dir=anew")
     assert summary("anew")["curves"] == summary()["curves"]

@@ -19,32 +19,33 @@ from rlexp.plan.sweep_options import SAMPLERS, Optuna
 TASKS = 100
 
 
-def simulated_race(rng, levels, budget):
+def simulated_race(rng, levels, budget, run_luck=0.15):
     """Tasks differ in hardness and in the arm that they suit. A seed moves all arms, and each arm by itself."""
     arms = [[f"arm={number}"] for number in range(len(levels))]
     search = SeedSearch(arms, 0, budget)
     hardness = rng.normal(0, 1, TASKS) + rng.normal(0, 0.7, (len(levels), TASKS))
-    luck = rng.normal(0, 0.2, budget)
+    luck = rng.normal(0, 0.2, 1003)
     trials = []
     while proposals := search.propose(trials):
         for (arm, seed), _ in proposals:
             number = int(arm[4:])
-            odds = levels[number] + hardness[number] + luck[int(seed[5:])] + rng.normal(0, 0.15)
+            odds = levels[number] + hardness[number] + luck[int(seed[5:])] + rng.normal(0, run_luck)
             right = (rng.random(TASKS) < 1 / (1 + np.exp(-odds))).astype(float).tolist()
             split = Halves(dict(enumerate(right[::2])), dict(enumerate(right[1::2])))
             trials.append(Trial(number=len(trials), varied=[arm, seed], state="finished", evaluations={1: split}))
     return trials, search.conclude(trials, Path())[0]
 
 
-@pytest.mark.parametrize(("arms", "budget"), [(2, 40), (4, 24)])
-def test_equal_arms_are_told_apart_in_at_most_one_sweep_of_twenty(arms, budget):
+@pytest.mark.parametrize(("arms", "budget", "run_luck"), [(2, 40, 0.15), (4, 20, 0.6)])
+def test_equal_arms_are_told_apart_in_at_most_one_sweep_of_twenty(arms, budget, run_luck):
     rng = np.random.default_rng(0)
-    found = [simulated_race(rng, [0] * arms, budget)[1] for _ in range(400)]
+    found = [simulated_race(rng, [0] * arms, budget, run_luck)[1] for _ in range(400)]
     called = np.mean([any(other["resolved"] for other in one["against"]) for one in found])
     score = np.mean([one["score"]["mean"] for one in found])
-    print(f"called {called:.3f}, winner's score {score:.3f}")
-    assert called <= 0.05
-    assert score == pytest.approx(0.5, abs=0.008)  # though it was picked for being the highest
+    covered = np.mean([one["score"]["low"] <= 0.5 <= one["score"]["high"] for one in found])
+    print(f"called {called:.3f}, winner's score {score:.3f}, covered {covered:.3f}")
+    assert called <= 0.05 and covered >= 0.95
+    assert score == pytest.approx(0.5, abs=0.012)  # though it was picked for being the highest
 
 
 def test_the_evidence_allows_for_any_number_of_looks():
@@ -59,7 +60,7 @@ def test_a_real_difference_is_resolved_early_and_seeds_go_to_the_leaders():
     jobs = np.mean([len(trials) for trials, _ in races])
     print(f"resolved {resolved:.2f} in {jobs:.1f} jobs")
     assert resolved >= 0.9 and jobs < 20
-    trials, _ = simulated_race(rng, [-3, 0, 0], 14)
+    trials, _ = simulated_race(rng, [-3, 0, 0], 17)
     assert sum(trial.varied[0] == "arm=0" for trial in trials) <= 4
 
 
@@ -97,7 +98,7 @@ def test_a_small_space_is_gone_through_once(space, values):
 
 
 def killed_and_resumed(job, is_time):
-    with subprocess.Popen([*RLEXP, "-m", "hydra/sweeper=optuna", *job, "hydra.sweep.dir=sweep"]) as process:
+    with subprocess.Popen([*RLEXP, "-m", "hydra/sweeper=optuna", *job, "output_dir=sweep"]) as process:
         wait_for(is_time, 3000, of=process)
         everything = [process.pid, *descendants(process.pid)]
         for pid in everything:
@@ -131,7 +132,7 @@ def test_seeds_are_added_until_learning_is_told_from_none(toy, rlexp):
     done = rlexp("-m", "hydra/sweeper=seeds", "hydra/launcher=joblib", *job)
     assert done.status == 0, done.err
     assert re.search(r"The leader is trainer.lr=0.01.*\nIts lead over trainer.lr=0: .* seeds, resolved", done.out)
-    assert 6 <= len(json.loads(Path("sweep/sweep.json").read_text())["jobs"]) < 20
+    assert 11 <= len(json.loads(Path("sweep/sweep.json").read_text())["jobs"]) < 20
 
 
 @pytest.mark.slow

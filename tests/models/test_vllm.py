@@ -25,7 +25,7 @@ from helpers import (
     wait_for,
     write_rows,
 )
-from vllm_pair import asked, assert_follows_a_large_update, gap, pair
+from vllm_pair import PROMPT, asked, assert_follows_a_large_update, gap, pair
 
 from rlexp import Fault, UserError
 from rlexp.core.models import Model, StopTexts, Weights

@@ -11,6 +11,7 @@ from rlexp.core.errors import UserError
 from rlexp.core.records import FAILED, Group
 from rlexp.core.secrets import redact
 from rlexp.jobs.evaluate import datagen
+from rlexp.plan.describe import chosen
 from rlexp.plan.paths import own_sources
 from rlexp.plan.resume import changes_scoring
 from rlexp.plan.settings import Settings
@@ -46,6 +47,8 @@ class EvalRecorder:
         else:
             summary.git_commit = provenance.store(self.path / "provenance", own_sources(settings.tree))
         summary.command = settings.run.command
+        unused = ("trainer", "checkpoint.", "backend.", "eval.every")
+        summary.chosen = [word for word in chosen(settings, ()) if not word.startswith(unused)]
         summary.name = settings.run.name or summary.name or self.path.resolve().name
         self.save("running")
         folder.write_config(settings.tree | {"output_dir": str(self.path), "resume": None})

@@ -32,6 +32,7 @@ from rlexp.rollout.opening import OpenSource, Runners, make_runners
 from rlexp.rollout.runner import Runs
 from rlexp.rollout.token_policy import TokenPolicies
 from rlexp.runs import trained_on
+from rlexp.runs.checkpoints import rate_factor
 from rlexp.runs.folder import METRICS, WARM_FOLDER, RunFolder, new_path, starting_model
 from rlexp.training.teacher import Teacher
 
@@ -62,7 +63,7 @@ async def assemble(
         state.folder = stack.enter_context(closing(RunFolder(path, new=True)))
     folder = state.folder
     if state.is_new:
-        earlier = trained_on.of_run(state.fork.run) if state.fork else trained_on.of_model(plan.now.model.name)
+        earlier = trained_on.of_start(plan.now.model.name, state.fork.run if state.fork else None)
         trained_on.write(folder.path, earlier | plan.tasks.to_be_trained_on())
     if state.fork and plan.now.trainer.warm_start:  # so that it outlives its parent
         files.link_tree(state.fork.run / WARM_FOLDER / "model", folder.path / WARM_FOLDER / "model")
@@ -132,6 +133,8 @@ async def _open_learner(
 ) -> tuple[Learner, Weights]:
     backend = plan.now.backend
     job = plan.job
+    if rewinds := len(state.summary.rewinds):  # the config keeps the rate that it was given
+        job = replace(job, trainer=job.trainer.model_copy(update={"lr": job.trainer.lr * rate_factor(rewinds)}))
     if state.fork:
         job = replace(job, updates_done=state.fork.step * job.trainer.updates)
     if origin := state.folder.path if state.folder else state.fork and state.fork.run:

@@ -12,8 +12,11 @@ from statistics import fmean
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from rlexp.core.errors import printable
+
 # Off a terminal there is no bar, so a long evaluation prints a line this often.
 QUIET_SECONDS = 60
+MOST_PARTS = 6
 
 
 def _by_source(metrics: dict[str, float], metric: str) -> dict[str, float]:
@@ -58,12 +61,17 @@ class Display:
         late = [name for name, is_late in _by_source(metrics, "late").items() if is_late]
         sources = ", ".join(f"{name} {value:.2f}" for name, value in _by_source(metrics, "reward/mean").items())
         unscored = sum(metrics.get(f"episodes/{fate}", 0) for fate in ("error", "unavailable", "too_long"))
+        entropy = metrics.get("entropy/sampled")
+        found = (re.fullmatch("reward/parts/([^/]+)", key) for key in metrics)
+        parts = [f"{printable(match[1], keep='')} {metrics[match[0]]:.2f}" for match in found if match]
         place = f"warm start {step:>3}" if self._warming else f"step {step:>{len(str(self._steps))}}/{self._steps}"
         self._console.print(
             f"{place}  {progress}"
-            f"  tokens {metrics.get('tokens/mean', 0):5.1f}"
+            + ("" if entropy is None else f"  entropy {entropy:z.2f}")
+            + f"  tokens {metrics.get('tokens/mean', 0):5.1f}"
             f"  cut off {metrics['truncated']:4.0%}  {metrics['time/step']:.1f} s"
             + ("" if self._warming else f"  ETA {eta}")
+            + (f"  [{', '.join(parts[:MOST_PARTS])}]" if parts else "")
             + (f"  ({sources})" if sources else "")
             + (f"  unscored {unscored:.0f}" if unscored else "")
             + (f"  without {', '.join(late)}" if late else "")

@@ -2,11 +2,12 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rlexp.core.components import Clock
 from rlexp.core.errors import Fault, UserError, describe
@@ -14,8 +15,10 @@ from rlexp.core.machine import visible_gpus
 from rlexp.core.secrets import redact
 from rlexp.jobs.stopping import Interrupted
 from rlexp.jobs.train.assembly import assemble
+from rlexp.jobs.train.constant_reply import measure_constant
+from rlexp.jobs.train.control import Control
 from rlexp.jobs.train.endings import Observer
-from rlexp.jobs.train.loop import Loop, NextStage, NoSignal
+from rlexp.jobs.train.loop import Collapsed, Loop, NextStage, NoSignal
 from rlexp.jobs.train.state import RunState, take_up
 from rlexp.jobs.train.warm_start import WarmStart, WarmStartDue
 from rlexp.models.chat import ChatFormat
@@ -26,15 +29,20 @@ from rlexp.plan.settings import Settings
 from rlexp.plan.siblings import Siblings
 from rlexp.rollout.opening import open_sources
 from rlexp.runs import checkpoints
-from rlexp.runs.folder import RunFolder
+from rlexp.runs.folder import RunFolder, read_config
 from rlexp.runs.summary import Summary
 from rlexp.runs.trackers.background import TRACKERS
+from rlexp.runs.verdict.findings import step_to_return_to
+from rlexp.runs.verdict.history import History, has_control
+from rlexp.runs.verdict.wording import as_text
 from rlexp.training import custom
 from rlexp.training.distill import TEACHER, Distill
 from rlexp.training.ranks import LearnerLost
 from rlexp.training.teacher import Teacher
 
 log = logging.getLogger(__name__)
+
+MOST_REWINDS = 3
 
 
 def package_checks(settings: Settings) -> dict[str, Callable[[], None]]:
@@ -52,7 +60,32 @@ async def train(settings: Settings, summary: Summary | None = None, observer: Ob
     for check in package_checks(settings).values():
         check()
     state = await _run_to_its_end(settings, summary, observer or Observer())
-    return state.folder.path if state.folder else None
+    if not state.folder:
+        return None
+    path = state.folder.path
+    if settings.run.control and state.summary.status == "done" and not has_control(path):
+        await _run_control(settings, state)
+    if state.summary.verdict:
+        print(as_text(state.summary.verdict))
+    print(f"Done. {_remarks(state.summary)}See {path / 'report.html'}")
+    return path
+
+
+async def _run_control(settings: Settings, state: RunState) -> None:
+    assert state.folder
+    gc.collect()
+    print("Now the control: the same run, on shuffled rewards.", flush=True)
+    with closing(RunFolder(state.folder.path, new=False)) as folder:
+        folder.write_config(read_config(folder.path) | {"control": True})
+        control = Control(folder, state.summary)
+        try:
+            await _run_to_its_end(control.settings(), None, control)
+        except NoSignal as stop:
+            log.warning("The control ended early. %s", stop)
+        except Fault as fault:
+            fault.add_note(f"That was the control. {state.hint}")
+            raise
+        control.finish(settings)
 
 
 async def _run_to_its_end(
@@ -72,6 +105,13 @@ async def _run_to_its_end(
                 return state
         except (NextStage, WarmStartDue):
             _stop_if_asked(state)
+        except Collapsed:
+            if not _rewind(settings, state):
+                _say_verdict(state)
+                raise
+        except NoSignal:
+            _say_verdict(state)
+            raise
         except LearnerLost as lost:
             if not restarts_left or not state.is_saved or state.stop.asked:
                 raise
@@ -86,6 +126,31 @@ async def _run_to_its_end(
             settings = replace(settings, runtime=settings.runtime.after_a_loss())
             restarts_left -= 1
         settings = replace(settings, run=settings.run.model_copy(update={"resume": str(state.folder.path)}), changes={})
+
+
+def _say_verdict(state: RunState) -> None:
+    if state.summary.verdict and state.progress.step and not (state.warm_start or isinstance(state.observer, Control)):
+        print(as_text(state.summary.verdict), flush=True)
+
+
+def _rewind(settings: Settings, state: RunState) -> bool:
+    """Whether the run is to go on from its best checkpoint, which is then its latest."""
+    summary = state.summary
+    if settings.run.stop.on_collapse != "rewind" or len(summary.rewinds) >= MOST_REWINDS:
+        return False
+    assert state.folder
+    with closing(RunFolder(state.folder.path, new=False)) as folder:
+        step = step_to_return_to(History.read(folder.path))
+        if not checkpoints.is_saved(folder.path, step):  # the rule came with a resume
+            return False
+        summary.rewinds.append({"from": state.progress.step, "to": step})
+        summary.status = "running"
+        summary.save(folder.path)
+        checkpoints.rewind(folder.path, step)
+    log.warning(
+        "The model collapsed by step %d. It goes back to step %d, with a lower rate.", state.progress.step, step
+    )
+    return True
 
 
 def _stop_if_asked(state: RunState) -> None:
@@ -151,7 +216,7 @@ async def _attempt(given: Settings, state: RunState, stack: AsyncExitStack) -> N
     print("Loading the model…", flush=True)
     loop, obstacle = await assemble(plan, opened, cluster, teacher, clock, state, stack)
     with _rare_collections():
-        await _run(loop, state, obstacle)
+        await _run(loop, state, obstacle, partial(measure_constant, state.plan, opened))
 
 
 def _check_memory(plan: Plan, state: RunState) -> None:
@@ -196,7 +261,7 @@ def _teacher(settings: Settings, chat: ChatFormat, stack: AsyncExitStack) -> Tea
     return Teacher(model := settings.models[TEACHER], model.text_side, chat, trainer.top_k, trainer.roles)
 
 
-async def _run(loop: Loop, state: RunState, obstacle: str) -> None:
+async def _run(loop: Loop, state: RunState, obstacle: str, constant: Callable[[History], Awaitable[Any]]) -> None:
     recorder = loop.recorder
     try:
         with loop.display.bar:
@@ -207,6 +272,9 @@ async def _run(loop: Loop, state: RunState, obstacle: str) -> None:
                 await loop.checkpoint()
                 raise WarmStartDue
             ending = await loop.run()
+        if ending.status == "done" and not (state.warm_start or isinstance(state.observer, Control)):
+            with suppress(Interrupted):  # the run itself is complete
+                recorder.summary.constant = await state.stop.or_finish(constant(recorder.history))
         recorder.close(*ending)
     except WarmStartDue:
         raise
@@ -216,8 +284,8 @@ async def _run(loop: Loop, state: RunState, obstacle: str) -> None:
             print(f"A new stage starts after step {recorder.progress.step}.", flush=True)
             raise
         raise _stopped(state) from None
-    except NoSignal as error:
-        recorder.close("no_signal", str(error))
+    except (NoSignal, Collapsed) as error:
+        recorder.close("no_signal" if isinstance(error, NoSignal) else "collapsed", str(error))
         raise
     except BaseException as error:
         error.add_note(state.hint)
@@ -226,19 +294,10 @@ async def _run(loop: Loop, state: RunState, obstacle: str) -> None:
         raise
     if ending.reason:
         print(f"Stopped at step {recorder.progress.step}. {ending.reason}")
-    if not state.warm_start:
-        print(f"Done. {_outcome(recorder.summary)}See {recorder.path / 'report.html'}")
 
 
-def _outcome(summary: Summary) -> str:
-    before = summary.eval["before"]
-    after = summary.eval["after"]
-    sentences = [] if before is None or after is None else [f"Held-out reward {before:.3f} → {after:.3f}."]
-    if sentences and (warm := summary.warm_start):
-        gain = after - warm["after"]
-        sentences.append(
-            f"The warm start reached {warm['after']:.3f} in {warm['steps']} steps, and RL added {gain:+.3f}."
-        )
+def _remarks(summary: Summary) -> str:
+    sentences = []
     if None not in (kl := summary.eval.get("teacher", {}).get("kl_per_byte", {"": None})).values():
         sentences.append(f"Held-out KL to the teacher {kl['before']:.4f} → {kl['after']:.4f} a byte.")
     if not summary.episodes.get("trained"):

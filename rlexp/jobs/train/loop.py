@@ -29,6 +29,7 @@ from rlexp.rollout.diagnostics import TokenLimit
 from rlexp.rollout.metrics import episodes_of, staleness, train_metrics
 from rlexp.runs import trained_on
 from rlexp.runs.checkpoints import write_folder
+from rlexp.runs.verdict.wording import describe_finding
 from rlexp.training.rows import make_rows
 from rlexp.training.teacher import Teacher
 from rlexp.training.trainer import Trainer
@@ -40,6 +41,10 @@ STEPS_TO_END_IN_TIME = 15
 
 
 class NoSignal(Fault):
+    pass
+
+
+class Collapsed(Fault):
     pass
 
 
@@ -62,6 +67,7 @@ class LoopOptions:
     stage_ends: list[int]
     # Seconds for one call of the learner.
     timeout: float
+    stops_on_collapse: bool
 
     @classmethod
     def of(cls, plan: Plan, derived: Collection[str]) -> "LoopOptions":
@@ -75,6 +81,7 @@ class LoopOptions:
             checkpoint_every=settings.run.checkpoint.every,
             stage_ends=[stage.after for stage in settings.run.stages],
             timeout=settings.backend.timeout,
+            stops_on_collapse=settings.run.stop.on_collapse != "continue",
         )
 
 
@@ -182,9 +189,21 @@ class Loop:
             metrics |= speed_metrics(batch.all, self._watch.lap())
             self.recorder.metrics(metrics)
             self._between_steps = True
+        await self._act_on_findings(is_over=bool(stalled))
         if stalled:
             raise stalled
         return metrics
+
+    async def _act_on_findings(self, is_over: bool) -> None:
+        """Those of the last step are left to the verdict."""
+        if self.recorder.progress.step == self.options.trainer.steps:
+            return
+        found = {finding["kind"]: finding for finding in self.recorder.findings}
+        if "collapse" in found and self.options.stops_on_collapse:
+            self.recorder.metrics(await self.evaluate(), own_line=False)
+            raise Collapsed(f"Stopped at step {self.recorder.progress.step}, as the model has collapsed.")
+        if not is_over:
+            self._once.warn_of({kind: describe_finding(finding) for kind, finding in found.items()})
 
     async def _update(self, batch: Batch) -> Outcome:
         trainer = self.options.trainer

@@ -4,10 +4,12 @@ import logging
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from rlexp.core.models import Learner
 from rlexp.core.records import Group
 from rlexp.core.secrets import redact
+from rlexp.plan.describe import chosen
 from rlexp.plan.paths import own_sources
 from rlexp.plan.settings import Settings
 from rlexp.rollout.metrics import episodes_of
@@ -18,6 +20,8 @@ from rlexp.runs.report import write_report
 from rlexp.runs.summary import RunStatus, Summary, store_for
 from rlexp.runs.trackers.background import Trackers
 from rlexp.runs.trackers.base import Subject
+from rlexp.runs.verdict import judge
+from rlexp.runs.verdict.history import History
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +52,12 @@ class Recorder:
         if not (summary.sweep and Path(summary.mlflow_store).parent.is_dir()):  # a sweep chooses for its jobs
             summary.mlflow_store = store_for(self.path, summary.mlflow_store)
         config = settings.tree | {"output_dir": str(folder.path), "resume": None}
+        summary.chosen = chosen(settings, summary.derived)
+        summary.constant = None
         summary.write(folder.path, progress)
         folder.write_config(config)
+        self.history = History.read(folder.path)
+        self.history.control = {}  # it ends where the run did
         folder.keep_warnings()
         subject = Subject(
             id=summary.id,
@@ -89,15 +97,20 @@ class Recorder:
         return self.folder.path
 
     def episodes(self, groups: list[Group]) -> None:
-        self.folder.add_episodes(groups, self.progress.step, self._roles)
+        self.history.add(self.folder.add_episodes(groups, self.progress.step, self._roles))
         self.progress.fates = dict(Counter(self.progress.fates) + Counter(e.fate for e in episodes_of(groups)))
 
     def metrics(self, metrics: dict[str, float], *, own_line: bool = True) -> None:
         """metrics.jsonl has exactly one line for each step, so an evaluation between steps gets none."""
         if own_line:
             self.folder.append(METRICS, [{"step": self.progress.step} | metrics])
+            self.history.steps.append({"step": self.progress.step} | metrics)
         self._trackers.log(self.progress.step, metrics)
         self._write_summary()
+
+    @property
+    def findings(self) -> list[dict[str, Any]]:
+        return self.summary.verdict["findings"] if self.summary.verdict else []
 
     def best_step(self) -> int | None:
         """Of the saved steps and this one."""
@@ -109,7 +122,8 @@ class Recorder:
         self.progress.logs = self.folder.log_lengths()
         await checkpoints.save(self.path, self.progress, learner.save)
         keep = self._run.checkpoint.keep
-        await checkpoints.prune(self.path, None if keep == "all" else keep, self.best_step(), learner.forget)
+        start = self.summary.start if self._run.stop.on_collapse == "rewind" else None
+        await checkpoints.prune(self.path, None if keep == "all" else keep, self.best_step(), learner.forget, start)
 
     def close(self, status: RunStatus, reason: str = "") -> None:
         is_open = self.summary.status == "running"  # it is called again if a write below fails
@@ -124,4 +138,7 @@ class Recorder:
 
     def _write_summary(self) -> None:
         self.summary.usage = {name: asdict(usage) for name, usage in self._meters.items()}
+        self.history.constant = self.summary.constant
+        self.history.best_step = self.best_step()
+        self.summary.verdict = judge(self.history)
         self.summary.write(self.path, self.progress)

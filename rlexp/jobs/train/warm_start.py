@@ -108,6 +108,7 @@ class WarmStart:
             "stages": [],
             "tracker": [],
             "stop": {},
+            "control": False,
         }
         return tree | own
 

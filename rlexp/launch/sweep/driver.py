@@ -32,6 +32,8 @@ from rlexp.runs.sweeps import Sweep
 from rlexp.runs.trackers.background import TRACKERS, Trackers
 from rlexp.runs.trackers.base import Subject
 
+STOPS = {"no_signal": "it stopped for lack of signal", "collapsed": "its model collapsed"}
+
 
 def is_sweep(folder: Path | None) -> bool:
     return bool(folder and (folder / sweeps.FILE).is_file())
@@ -102,7 +104,9 @@ def _run(path: Path, sweep: Sweep, first: Settings, queue: Tree | None) -> None:
     except (UserError, Fault):
         parent.close("failed")
         raise
-    failures |= {n: "it stopped for lack of signal" for n, ending in enumerate(endings) if ending == "no_signal"}
+    failures |= {number: STOPS[ending] for number, ending in enumerate(endings) if ending in STOPS}
+    if sweep.search:  # it is there to find such settings out
+        failures = {n: why for n, why in failures.items() if not results.ending(sweep.folders(path)[n], sweep.jobs[n])}
     ranked = results.ranked(path, sweep)
     found: Tree = {"measure": results.measure(sweep), "ranked": list(map(asdict, ranked))}
     print(f"\n{results.table(ranked, results.measure(sweep))}", flush=True)

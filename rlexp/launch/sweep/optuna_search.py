@@ -98,6 +98,8 @@ class OptunaSearch:
     def _study(self, trials: Sequence[Trial], storage: str | None = None) -> Any:
         optuna = _optuna()
         node = self._options.sampler
+        if "_target_" not in node or not isinstance(node.get("seed") or 0, int):
+            raise UserError("hydra.sweeper.sampler needs a `_target_`, and a whole number as its `seed`.")
         with explained():  # a seed for each round, as the study is built anew for it
             sampler = instantiate(node | {"seed": (node.get("seed") or 0) * MAX_JOBS + len(trials)})
         name = self._options.study_name or "rlexp"
@@ -129,7 +131,7 @@ class OptunaSearch:
         pruned = sum(trial.state == "pruned" for trial in trials)
         words = (
             f"The best is job {best.number}, {shlex.join(best.varied)}. On the {score.tasks} held-out tasks that "
-            f"had no part in the choice, it scores {score}."
+            f"had no part in the choice, its model scores {score}."
         )
         if pruned:
             words += f"\n{pruned} of {len(trials)} trials were stopped early, and all took {steps} steps."

@@ -34,11 +34,12 @@ def plan(command: Command, jobs: list[list[str]], own_folders: Sequence[Path]) -
 def add_job(sweep: Sweep, overrides: Sequence[str], varied: list[str], own_folders: Sequence[Path]) -> Settings:
     number = len(sweep.jobs)
     own = ["hydra.mode=MULTIRUN", f"hydra.job.num={number}", f"hydra.job.id={number}"]
-    first = sweep.jobs[0].config if sweep.jobs else {}
-    if first.get("output_dir"):  # it may hold the time
-        own.append(f"hydra.sweep.dir={quoted(first['output_dir'])}")
+    if sweep.output_dir:  # it may hold the time
+        own.append(f"hydra.sweep.dir={quoted(sweep.output_dir)}")
     settings = load_settings([*overrides, *own], own_folders, sweep.command)  # type: ignore[arg-type]
-    if first and any(settings.tree[key] != first[key] for key in ("output_dir", "dry_run")):
+    if not sweep.jobs:
+        sweep.output_dir = settings.run.output_dir
+    elif (settings.run.output_dir, settings.run.dry_run) != (sweep.output_dir, sweep.jobs[0].config["dry_run"]):
         raise UserError("output_dir and dry_run are the same for all jobs of a sweep. Give each one value.")
     subdir = settings.tree["hydra"].pop("subdir", "")
     for tree, more in _with_its_rival(settings):

@@ -12,7 +12,7 @@ from rlexp.config.build import validate
 from rlexp.config.grammar import escaped, explained, is_sweep, key_of, sweep, swept
 from rlexp.config.tree import Tree, flatten
 from rlexp.core.errors import UserError
-from rlexp.plan.compose import compose_files
+from rlexp.plan.compose import compose_files, refuse_secrets
 from rlexp.plan.hydra_keys import resolved
 from rlexp.plan.loader import Configs
 from rlexp.plan.sweep_options import LAUNCHER, MAX_JOBS, SWEEPER, Joblib
@@ -45,12 +45,17 @@ class Request:
         tree = compose_files([word for word in words if not is_sweep(word)], own_folders)[0]
         node = tree["hydra"]
         multirun = multirun or node["mode"] == "MULTIRUN"
+        if not all(isinstance(node[name], dict) for name in ("launcher", "sweeper")):
+            raise UserError("Pick a launcher or a sweeper with a slash, as in hydra/sweeper=optuna.")
+        if swept_keys := [word for word in words if key_of(word).startswith(("hydra.", "hydra/")) and is_sweep(word)]:
+            raise UserError(f"{swept_keys[0]} lists several values, and Hydra's own keys cannot be swept. Give one.")
         params = node["sweeper"].get("params") or {}
         _check_experiments(words if multirun else (), own_folders, params)
         with explained():
             config = OmegaConf.create(escaped(tree))
             config.hydra.sweeper.params = None
             launcher, sweeper = (resolved(config, f"hydra.{name}") for name in ("launcher", "sweeper"))
+        refuse_secrets({"launcher": launcher, "sweeper": sweeper}, "hydra")  # sweep.json holds them
         kind = node["runtime"]["choices"][LAUNCHER]
         is_said = kind != "basic" or launcher or LAUNCHER in map(key_of, words)
         listed = [word for word in _as_overrides(params) if key_of(word) not in map(key_of, words)]

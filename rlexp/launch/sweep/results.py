@@ -11,6 +11,7 @@ from rlexp.launch.sweep.trials import halves
 from rlexp.runs.folder import METRICS, read_config, read_lines
 from rlexp.runs.summary import LAST_STEPS, Summary
 from rlexp.runs.sweeps import Sweep, SweepJob
+from rlexp.runs.verdict.history import has_control
 
 CHOOSING = "reward on the half of the held-out tasks that chooses"
 
@@ -29,7 +30,7 @@ class JobResult:
 
 
 def ending(folder: Path, job: SweepJob) -> str | None:
-    """`done`, `pruned` or `no_signal`. None if the job has work left."""
+    """`done`, `pruned`, `collapsed` or `no_signal`. None if the job has work left."""
     if (folder / "scores.jsonl").exists():
         return "done" if _mean(folder / "scores.jsonl", "reward") is not None else None
     if not (folder / "summary.json").exists():
@@ -42,6 +43,10 @@ def ending(folder: Path, job: SweepJob) -> str | None:
         return None if patience[1] > patience[0] else "no_signal"
     if summary.status == "pruned":
         return "pruned"
+    if summary.status == "collapsed":
+        return "collapsed" if read_config(folder).get("stop") == job.config.get("stop") else None
+    if summary.status == "done" and job.config.get("control") and not has_control(folder):
+        return None
     if summary.status == "done" and summary.reason:  # by a rule under `stop`
         return "done" if read_config(folder).get("stop") == job.config.get("stop") else None
     steps = job.config["trainer"]["steps"]

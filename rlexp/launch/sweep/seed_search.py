@@ -13,10 +13,15 @@ import numpy as np
 from rlexp.config.grammar import key_of
 from rlexp.core.errors import UserError, counted
 from rlexp.launch.sweep.trials import Proposal, Trial
+from rlexp.plan.sweep_options import MAX_JOBS
 from rlexp.runs.compare.estimates import difference, level
 from rlexp.runs.compare.tracks import Array
+from rlexp.runs.stats import Estimate, student
 
 FIRST_SEEDS = 2
+# The leader has also been picked for lucky seeds, so its score comes from so many new ones.
+FRESH_SEEDS = 3
+BUDGET = "hydra.sweeper.n_trials"
 ERROR_RATE = 0.05
 # Of the prior on the difference, in units of its spread between seeds. This one expects about twice that spread.
 PRIOR_PRECISION = 0.25
@@ -48,26 +53,42 @@ class _Arm:
     def scores(self, seeds: Sequence[str], tasks: Sequence[Any]) -> Array:
         return np.array([[self.finished[seed].last.scoring.get(task, np.nan) for task in tasks] for seed in seeds])
 
+    def level(self, tasks: Sequence[Any]) -> Estimate | None:
+        """With an interval that allows for both other tasks and other seeds."""
+        if not self.finished or not (found := level(self.scores(list(self.finished), tasks))):
+            return None
+        mean = found.over_tasks.mean
+        over_tasks = found.over_tasks
+        over_seeds = student(found.seeds)
+        if over_tasks.low is None or over_tasks.high is None or over_seeds.high is None:
+            return Estimate(mean, None, None, over_tasks.tasks)
+        below, above = (math.hypot(end - mean, over_seeds.high - mean) for end in (over_tasks.low, over_tasks.high))
+        return Estimate(mean, mean - below, mean + above, over_tasks.tasks)
+
 
 class SeedSearch:
     def __init__(self, arms: list[list[str]], first_seed: int, budget: int) -> None:
         if len(arms) < 2 or "seed" in map(key_of, arms[0]):
             raise UserError("hydra/sweeper=seeds chooses the seeds itself. Sweep another key, as in trainer=grpo,rloo.")
-        if budget < FIRST_SEEDS * len(arms):
-            raise UserError(
-                f"{len(arms)} arms need {FIRST_SEEDS} jobs each to begin with. Raise hydra.sweeper.n_trials."
-            )
+        if budget < (least := FIRST_SEEDS * len(arms) + FRESH_SEEDS):
+            raise UserError(f"{len(arms)} arms need {least} jobs at least. Raise {BUDGET}.")
         self._arms = arms
+        self._fresh_seed = first_seed + MAX_JOBS
         self._first_seed = first_seed
         self._budget = budget
         self._threshold = math.comb(len(arms), 2) / ERROR_RATE  # any pair might come to be the leading one
 
-    def _read(self, trials: Sequence[Trial]) -> list[_Arm]:
+    def _read(self, trials: Sequence[Trial], fresh: bool = False) -> list[_Arm]:
+        """The jobs of the race, or else those that score its leader."""
+        chosen = [one for one in trials if (int(one.varied[-1].removeprefix("seed=")) >= self._fresh_seed) == fresh]
         arms = []
         for overrides in self._arms:
-            own = [trial for trial in trials if list(trial.varied[:-1]) == overrides]
+            own = [trial for trial in chosen if list(trial.varied[:-1]) == overrides]
             arms.append(_Arm(overrides, len(own), {one.varied[-1]: one for one in own if one.state == "finished"}))
         return arms
+
+    def _fresh(self, trials: Sequence[Trial], leader: _Arm) -> _Arm:
+        return self._read(trials, fresh=True)[self._arms.index(leader.overrides)]
 
     def _beats(self, arm: _Arm, other: _Arm) -> bool:
         gains = [arm.finished[seed].value - other.finished[seed].value for seed in arm.paired_with(other)]
@@ -80,28 +101,29 @@ class SeedSearch:
     def propose(self, trials: Sequence[Trial]) -> list[Proposal]:
         arms = self._read(trials)
         if not trials:
-            return [self._job(arm, number) for number in range(FIRST_SEEDS) for arm in arms]
-        ranked = self._ranked(arms)
-        if not (rivals := [arm for arm in ranked[1:] if not self._beats(ranked[0], arm)]):
+            return [_job(arm, self._first_seed + number) for number in range(FIRST_SEEDS) for arm in arms]
+        if not (ranked := self._ranked(arms)):
             return []
-        pair = (ranked[0], rivals[0])
-        jobs = [self._job(arm, arm.tried) for arm in pair if arm.tried == min(one.tried for one in pair)]
-        return jobs if len(trials) + len(jobs) <= self._budget else []
-
-    def _job(self, arm: _Arm, number: int) -> Proposal:
-        return Proposal([*arm.overrides, f"seed={self._first_seed + number}"])
+        leader = ranked[0]
+        if rival := next((arm for arm in ranked[1:] if not self._beats(leader, arm)), None):
+            fewest = min(leader.tried, rival.tried)
+            jobs = [_job(arm, self._first_seed + fewest) for arm in (leader, rival) if arm.tried == fewest]
+            if len(trials) + len(jobs) + FRESH_SEEDS <= self._budget:
+                return jobs
+        left = range(self._fresh(trials, leader).tried, FRESH_SEEDS)
+        return [_job(leader, self._fresh_seed + number) for number in left]
 
     def conclude(self, trials: Sequence[Trial], folder: Path) -> tuple[dict[str, Any], str]:
         if not (ranked := self._ranked(self._read(trials))):
             return {"best": None}, "No job ran to its end."
         best, *others = ranked
         tasks = sorted({task for trial in best.finished.values() for task in trial.last.scoring})
-        if not (score := level(best.scores(list(best.finished), tasks))):
-            return {"best": None}, "The leading arm's seeds share no scored task."
-        lines = [
-            f"The leader is {shlex.join(best.overrides)}, over {counted(len(best.finished), 'seed')}. On the "
-            f"{score.over_tasks.tasks} held-out tasks that had no part in the choice, it scores {score.over_tasks}."
-        ]
+        score = self._fresh(trials, best).level(tasks)
+        lines = [f"The leader is {shlex.join(best.overrides)}, after {counted(len(best.finished), 'seed')}."]
+        if score:
+            lines[0] += (
+                f" On new seeds and on {score.tasks} held-out tasks that had no part in that, it scores {score}."
+            )
         against = []
         for other in others:
             seeds = best.paired_with(other)
@@ -109,13 +131,13 @@ class SeedSearch:
             by_seeds = self._beats(best, other)
             # The seeds say nothing of other tasks, so the other half must agree.
             resolved = bool(by_seeds and gain and (gain.over_tasks.low or 0) > 0)
-            figure = {"seeds": len(seeds), "difference": gain and asdict(gain.over_tasks), "resolved": resolved}
-            against.append({"overrides": other.overrides} | figure)
-            why = (
-                "on too few tasks to tell. Raise eval.tasks"
-                if by_seeds
-                else "not resolved. Raise hydra.sweeper.n_trials"
-            )
-            measured = f"{gain.over_tasks} over {counted(len(seeds), 'seed')}" if gain else "no seed in common"
-            lines.append(f"Its lead over {shlex.join(other.overrides)}: {measured}, {'resolved' if resolved else why}.")
-        return {"overrides": best.overrides, "score": asdict(score.over_tasks), "against": against}, "\n".join(lines)
+            lead = gain.over_tasks.mean if gain else None
+            against.append({"overrides": other.overrides, "seeds": len(seeds), "lead": lead, "resolved": resolved})
+            standing = "resolved" if resolved else f"not resolved. Raise {'eval.tasks' if by_seeds else BUDGET}"
+            measured = f"{lead:+.3f} on {counted(len(seeds), 'seed')}" if gain else "no seed in common"
+            lines.append(f"Its lead over {shlex.join(other.overrides)}: {measured}, {standing}.")
+        return {"overrides": best.overrides, "score": score and asdict(score), "against": against}, "\n".join(lines)
+
+
+def _job(arm: _Arm, seed: int) -> Proposal:
+    return Proposal([*arm.overrides, f"seed={seed}"])

@@ -14,7 +14,7 @@ from rlexp.runs.compare.reading import FINISHED, LoggedRun
 # They say where a run is kept and how it is watched, not what it does.
 INCIDENTAL = (
     "seed", "output_dir", "resume", "dry_run", "tracker", "eval.every", "checkpoint.*", "gateway.*", "cluster.*",
-    "*env.card", "*env.card.*", "*env.suggested.*", "*.api_key_env", *LABELS,
+    "*env.card", "*env.card.*", "*env.suggested.*", "*.api_key_env", "control", *LABELS,
 )  # fmt: skip
 MOST_KEYS_IN_A_LABEL = 3
 

@@ -7,10 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlexp.runs.compare.tracks import Array
-from rlexp.runs.stats import Estimate, Z, estimate, student
-
-# Less than this is rounding.
-NO_SPREAD = 1e-12
+from rlexp.runs.stats import NO_SPREAD, Estimate, estimate, paired
 
 
 @dataclass(frozen=True)
@@ -42,24 +39,13 @@ def difference(values: Array, baseline: Array) -> Difference | None:
         return None
     ours = values[:, shared]
     theirs = baseline[:, shared]
-    return Difference(_paired(ours.mean(axis=0), theirs.mean(axis=0)), _welch(ours.mean(axis=1), theirs.mean(axis=1)))
+    return Difference(
+        paired(ours.mean(axis=0).tolist(), theirs.mean(axis=0).tolist()), _welch(ours.mean(axis=1), theirs.mean(axis=1))
+    )
 
 
 def scored_by_all(values: Array) -> NDArray[np.bool_]:
     return np.asarray(~np.isnan(values).any(axis=0))
-
-
-def _paired(ours: Array, theirs: Array) -> Estimate:
-    gains = ours - theirs
-    mean = float(gains.mean())
-    count = len(gains)
-    if np.isin([ours, theirs], (0, 1)).all():
-        # Student's interval is far too narrow when few tasks flip. One more task won and one more lost mend that.
-        padded = np.append(gains, (1, -1))
-        centre = float(padded.mean())
-        half = Z * float(padded.std()) / math.sqrt(count + 2)
-        return Estimate(mean, max(centre - half, -1.0), min(centre + half, 1.0), count)
-    return student(gains.tolist()) if np.ptp(gains) > NO_SPREAD else Estimate(mean, None, None, count)
 
 
 def _welch(ours: Array, theirs: Array) -> tuple[float, float] | None:

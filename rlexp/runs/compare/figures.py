@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from rlexp.runs.charts import Series, line_chart
 from rlexp.runs.compare.comparison import ArmResult, Comparison, Measure
 
+WIDE = 640
+NARROW = 330
 X_LABELS = {"steps": "step", "tokens": "tokens sampled in training", "time": "seconds of training"}
 
 
-def figures(measure: Measure, comparison: Comparison, *, standalone: bool = False) -> dict[str, str]:
+def figures(measure: Measure, comparison: Comparison, width: int = WIDE, *, standalone: bool = False) -> dict[str, str]:
     """SVG by kind: `curves` and `difference`, where there is something to draw."""
     base = comparison.baseline.letter
     charts = {
@@ -17,7 +19,9 @@ def figures(measure: Measure, comparison: Comparison, *, standalone: bool = Fals
     }
     label = X_LABELS[comparison.axis]
     drawn = {
-        kind: line_chart(series, title=title, x_label=label, width=640, height=290, standalone=standalone)
+        kind: line_chart(
+            series, title=title, x_label=label, width=width, height=290 if width == WIDE else 220, standalone=standalone
+        )
         for kind, (title, series) in charts.items()
     }
     return {kind: svg for kind, svg in drawn.items() if svg}

@@ -1,15 +1,19 @@
 """compare.html, which has no script."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from html import escape
+from pathlib import Path
+from urllib.parse import quote
 
 from rlexp.core.errors import counted, printable
 from rlexp.runs.charts import colour
 from rlexp.runs.compare import tables
 from rlexp.runs.compare.arms import Arm
 from rlexp.runs.compare.comparison import Comparison, Measure
-from rlexp.runs.compare.figures import figures
+from rlexp.runs.compare.figures import NARROW, WIDE, figures
+from rlexp.runs.compare.reading import LoggedRun
 from rlexp.runs.compare.tables import Table, TableRow
 from rlexp.runs.report.page import page
 
@@ -25,32 +29,60 @@ body { max-width: 104rem }
 .key { display: inline-block; width: .7em; height: .7em; border-radius: 50%; margin-right: .5em }
 .interval { display: block }
 .remarks { margin: 0; padding-left: 1.1rem; overflow-wrap: anywhere }
-p { max-width: 62rem; margin: .4rem 0 .8rem }
+p { max-width: 62rem; margin: .4rem 0 .8rem; overflow-wrap: anywhere }
+#result { margin-top: .8rem }
+#result p { margin: 0 }
+.narrow { display: none }
+@media (max-width: 42rem) {
+  body { padding-inline: .6rem }
+  .charts .card { padding: .3rem }
+  .wide { display: none }
+  .narrow { display: block; max-width: 28rem }
+}
 """
 
 
-def as_page(comparison: Comparison) -> str:
+def as_page(comparison: Comparison, folder: Path) -> str:
+    """`folder` is where it will be, for its links."""
     runs = [(arm, run) for arm in comparison.arms for run in arm.runs]
     title = f"{counted(len(runs), 'run')} in {counted(len(comparison.arms), 'arm')}"
     remarks = "".join(f"<li>{_text(remark)}</li>" for remark in tables.remarks(comparison))
-    listed = [[str(run.path), arm.letter, str(run.config["seed"]), run.status] for arm, run in runs]
+    listed = [
+        _row("td", [_link(run, folder), *map(_text, (arm.name, str(run.config["seed"]), run.status, run.outcome))])
+        for arm, run in runs
+    ]
+    said = " ".join(map(_text, tables.conclusions(comparison)))
     held_out = [measure for measure in comparison.measures if measure.env]
     logged = [measure for measure in comparison.measures if not measure.env]
     body = [
         f"<h1>{title}</h1>",
-        f"<p class=muted>The baseline is {_text(comparison.baseline.name)}. {tables.advice(comparison)}</p>",
+        f"<div class=card id=result><p>{said}</p></div>" if said else "",
+        f"<p class=muted>{_text(tables.models(comparison))} The baseline is {_text(comparison.baseline.name)}. "
+        f"{tables.advice(comparison)}</p>",
         f'<div class="card warn"><ul class=remarks>{remarks}</ul></div>' if remarks else "",
         f"<h2>{'Settings that differ' if comparison.keys else 'No setting differs'}</h2>",
         _plain(tables.settings(comparison)),
         *(_results([measure], comparison) + _charts([measure], comparison) for measure in held_out),
         f"<h2>Training</h2>{_charts(logged, comparison)}{_results(logged, comparison)}" if logged else "",
-        f"<h2>Runs</h2>{_plain([['folder', 'arm', 'seed', 'status'], *listed])}",
+        "<h2>Runs</h2><div class=card><table class=plain>",
+        _row("th", ["folder", "arm", "seed", "status", "verdict"]) + "".join(listed) + "</table></div>",
     ]
     return page(f"rlexp compare: {title}", "\n".join(body), style=STYLE)
 
 
+def _link(run: LoggedRun, folder: Path) -> str:
+    if not (report := run.path.resolve() / "report.html").exists():
+        return _text(str(run.path))
+    return f'<a href="./{quote(os.fsencode(os.path.relpath(report, folder.resolve())))}">{_text(str(run.path))}</a>'
+
+
 def _charts(measures: list[Measure], comparison: Comparison) -> str:
-    drawn = (svg for measure in measures for svg in figures(measure, comparison).values())
+    """Each is drawn twice, as a chart's text shrinks with it."""
+    drawn = (
+        f"<div class=wide>{wide}</div><div class=narrow>{narrow}</div>"
+        for one in measures
+        for wide, narrow in zip(*(figures(one, comparison, width).values() for width in (WIDE, NARROW)), strict=True)
+    )
     return f"<div class=charts>{''.join(f'<div class=card>{svg}</div>' for svg in drawn)}</div>"
 
 

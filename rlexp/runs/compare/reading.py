@@ -17,7 +17,7 @@ from rlexp.runs.folder import EPISODES, METRICS, read_config, read_lines
 from rlexp.runs.scores import Sample, task_scores
 
 Axis = Literal["steps", "tokens", "time"]
-FINISHED = ("done", "no_signal")
+FINISHED = ("done", "no_signal", "collapsed")
 ONLY_IN_TRAINING = ("trainer.", "backend.")
 
 
@@ -58,6 +58,8 @@ class LoggedRun:
     varied: list[str]
     status: str = "not started"
     reason: str = ""
+    # Of its verdict, if it has stored one.
+    outcome: str = ""
     # step → metric → value
     metrics: dict[int, dict[str, float]] = field(default_factory=dict)
     # environment → step → evaluation
@@ -136,6 +138,7 @@ def read_run(path: Path, varied: list[str]) -> LoggedRun:
             varied=varied,
             status=summary["status"],
             reason=summary.get("reason", ""),
+            outcome=(summary.get("verdict") or {}).get("outcome", ""),
             metrics={line["step"]: _numbers(line) for line in read_lines(path / METRICS)},
             held_out=_evaluations(graded if scores.exists() else read_lines(path / EPISODES["eval"]), threshold),
         )

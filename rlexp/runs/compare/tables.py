@@ -15,8 +15,9 @@ from rlexp.runs.summary import LAST_STEPS
 
 UNITS = {"steps": "step", "tokens": "tokens", "time": "seconds"}
 GAIN = ("difference", "95% over tasks", "95% over seeds")
-OF_TASKS = ("95% over tasks", "tasks", "unscored", "paired")
+OF_TASKS = ("95% of the mean", "95% over tasks", "tasks", "unscored", "paired")
 NOTHING = "-"
+MOST_CONCLUSIONS = 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def settings(comparison: Comparison) -> list[list[str]]:
 def results(measure: Measure, comparison: Comparison) -> Iterator[Table]:
     unit = UNITS[comparison.axis]
     base = comparison.baseline
-    header = [unit, "seeds", "mean", "95% over tasks", "seed sd", "tasks", "unscored", *GAIN, "paired"]
+    header = [unit, "seeds", "mean", "95% of the mean", "seed sd", "tasks", "unscored", *GAIN, "paired"]
     # One arm has no difference from another.
     known = header if len(comparison.arms) > 1 else header[: header.index(GAIN[0])]
     kept = [place for place, name in enumerate(known) if measure.env or name not in OF_TASKS]
@@ -63,6 +64,35 @@ def results(measure: Measure, comparison: Comparison) -> Iterator[Table]:
     if uneven:
         title = f"{measure.title}, against {base.letter} at equal {comparison.axis}"
         yield Table(title, [unit, *GAIN, "paired"], list(map(_furthest_row, uneven)))
+
+
+def conclusions(comparison: Comparison) -> Iterator[str]:
+    """What each held-out measure shows, in a sentence for each arm."""
+    base = comparison.baseline
+    for measure in (measure for measure in comparison.measures if measure.env):
+        for result in measure.results[:MOST_CONCLUSIONS]:
+            if result.arm is base and result.final:
+                yield f"In {measure.title}, the baseline {base.name} has {_figure(result.final.over_tasks.mean)}."
+            elif result.gain:
+                yield f"{result.arm.name} {_standing(result.gain)}."
+
+
+def _standing(gain: Difference) -> str:
+    found = gain.over_tasks
+    by = f"{_figure(found.mean, '+')} {_interval(found.low, found.high, '+')}".removesuffix(f" {NOTHING}")
+    side = "higher" if found.mean > 0 else "lower"
+    if found.low is None or found.high is None or found.low <= 0 <= found.high:
+        return f"cannot be told from it: {by}"
+    if not gain.over_seeds:
+        return f"is {side} on these seeds, by {by}, which other seeds may not bear out"
+    if gain.over_seeds[0] <= 0 <= gain.over_seeds[1]:
+        return f"is {side} by {by}, but that is within the luck of the seeds"
+    return f"is {side} by {by}, over tasks and over seeds"
+
+
+def models(comparison: Comparison) -> str:
+    names = dict.fromkeys(str(run.config.get("model.name")) for arm in comparison.arms for run in arm.runs)
+    return f"The {'model is' if len(names) == 1 else 'models are'} {shorten(', '.join(names), 400)}."
 
 
 def advice(comparison: Comparison) -> str:
@@ -90,6 +120,7 @@ def remarks(comparison: Comparison) -> Iterator[str]:
     """What a reader must know before trusting the figures."""
     for arm in comparison.arms:
         yield from (_trouble(run, arm) for run in arm.runs if run.status != "done")
+        yield from (f"{arm.letter}: the gain of {run.path} is suspect." for run in arm.runs if run.outcome == "suspect")
         if twice := [seed for seed, count in Counter(run.config["seed"] for run in arm.runs).items() if count > 1]:
             yield f"{arm.letter} has seed {twice[0]} more than once, so its spread between seeds is too small."
     if rewards := [key for key in comparison.keys if "reward" in key.split(".")[:-1]]:
@@ -112,7 +143,8 @@ def as_text(comparison: Comparison) -> str:
     for table in (table for measure in comparison.measures for table in results(measure, comparison)):
         rows = [["arm", *table.header], *([row.arm.letter, *row.cells] for row in table.rows)]
         blocks.append(_aligned(table.title, rows))
-    blocks += ["\n".join(printable(remark, keep="") for remark in remarks(comparison)), advice(comparison)]
+    blocks += ["\n".join(printable(line, keep="") for line in own(comparison)) for own in (conclusions, remarks)]
+    blocks.append(advice(comparison))
     return "\n\n".join(filter(None, blocks))
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from rlexp.core import files
-from rlexp.runs.report.overview import parts, status
+from rlexp.runs.report.header import identity, status, title
+from rlexp.runs.report.overview import parts
 from rlexp.runs.report.page import asset, page
 from rlexp.runs.report.sample import sample
 
@@ -25,7 +26,7 @@ def sampled_page(run: Path, most_bytes: int) -> str:
 def report_page(run: Path, data: dict[str, Any] | None = None) -> str:
     """Without data, it asks the server that it came from."""
     script = "\n".join(['"use strict";', *map(asset, SCRIPTS)])
-    name = run.resolve().name
-    body = asset("report.html")
+    name = title(run)
+    body = asset("report.html").replace("IDENTITY", identity(run))
     style = asset("report.css")
     return page(name, body, style=style, script=script, data=data, live=data is None)

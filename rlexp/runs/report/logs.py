@@ -126,7 +126,9 @@ def mentions(line: bytes, search: str) -> bool:
     if not (written.encode() in line.lower() if search.isascii() else written in line.decode(errors="replace").lower()):
         return False
     record = parse(line)
-    texts = [record.get(key) for key in ("task_id", "group_id", "response", "reason", "extracted", "ending")]
+    if search == str(record.get("task_id")).lower():  # only in full, as most are hashes
+        return True
+    texts = [record.get(key) for key in ("response", "reason", "extracted", "ending", "last_input")]
     texts += [content_text(message) for message in record.get("prompt", ())]
     texts += [call.get(key) for call in record.get("calls", ()) for key in ("input", "text", "tool_calls")]
     return any(search in str(text).lower() for text in texts if text)

@@ -1,19 +1,21 @@
 """All of the page but the rollouts, as HTML: status, scores, curves, fates and config."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from html import escape
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from statistics import fmean
 
 import yaml
 
 from rlexp.core.errors import shorten
+from rlexp.core.records import LIMITED
 from rlexp.runs.charts import Series, line_chart
-from rlexp.runs.folder import METRICS, PAIRS, SFT, WARM_FOLDER
-from rlexp.runs.report import logs
+from rlexp.runs.folder import EPISODES, METRICS, PAIRS, SFT, WARM_FOLDER
+from rlexp.runs.report import header, logs
+from rlexp.runs.report.header import read, text
 from rlexp.runs.report.logs import Record
 
 Curves = dict[str, dict[int, float]]
@@ -39,27 +41,28 @@ MOST_COLUMNS = 24
 MOST_CONFIG = 100_000
 # As many as fit in a window of 1,300 pixels. The rest go in further tables.
 SCORES_A_TABLE = 7
-QUIET_SECONDS = 300
 
 
 def parts(run: Path) -> dict[str, str]:
     """HTML by the id of its element in report.html. All text in it is escaped."""
-    summary = logs.parse(_read(run / "summary.json"))
-    config = _read(run / "config.yaml").decode(errors="replace")
+    summary = logs.parse(read(run / "summary.json"))
+    config = read(run / "config.yaml").decode(errors="replace")
+    tree = _tree(config)
     curves = _curves(run, summary)
+    for key, point in _first_evaluation(run, summary, tree).items():
+        curves[key] = point | curves.get(key, {})
     rewards = {"training": "reward/mean", "held-out": "eval/reward"}
     rewards |= {key.split("/")[1]: key for key in curves if key.count("/") == 2 and key.endswith("/reward")}
     named = {"Reward parts": "reward/parts/", "Episodes by fate": "episodes/"}
     more = {title: {k.removeprefix(p): k for k in curves if k.startswith(p)} for title, p in named.items()} | MORE
     main = {"Reward": rewards} | MAIN
     loss = {"Loss": {"": "loss"}}
-    tree = _tree(config)
     if isinstance(trainer := tree.get("trainer"), dict) and trainer.get("loss") == "sft":
         main = loss | main
     else:  # a policy gradient's loss says little about progress
         more |= loss
     return {
-        "facts": _facts(summary, tree, curves.get("eval/reward", {})),
+        **header.parts(run, summary, tree),
         "scores": _stages(summary) + _tables(run, summary),
         "curves": _charts(main, curves)
         + _charts({"Loss of the warm start": {"": "loss"}}, _curves(run / WARM_FOLDER, {})),
@@ -69,46 +72,33 @@ def parts(run: Path) -> dict[str, str]:
     }
 
 
-def last_written(run: Path) -> float:
-    times = [0.0]
-    for file in (run / "summary.json", run / METRICS, run / WARM_FOLDER / METRICS, *logs.episode_logs(run).values()):
-        with suppress(OSError):
-            times.append(file.stat().st_mtime)
-    return max(times)
-
-
-def status(run: Path) -> str:
-    """A killed run stays `running`. Only its silence tells: a test of its lock could turn a resume away."""
-    summary = logs.parse(_read(run / "summary.json"))
-    state = summary.get("status", "unknown")
-    note = summary.get("reason", "")
-    tone = {"done": "good", "running": "live", "failed": "bad"}.get(state, "warn")
-    if state == "running" and (quiet := time.time() - last_written(run)) > QUIET_SECONDS:
-        tone = "warn"
-        note = f"Nothing was written for {quiet / 60:,.0f} minutes. The run may have been killed."
-    return f'<span class="tag {tone}">{_text(state)}</span> <span class="muted">{_text(note, 1000)}</span>'
-
-
-def _read(file: Path) -> bytes:
-    try:
-        return file.read_bytes()
-    except FileNotFoundError:
-        return b""
-
-
-def _text(value: Any, limit: int = 100) -> str:
-    return escape(shorten(str(value), limit))
-
-
 def _curves(run: Path, summary: Record) -> Curves:
     curves: Curves = defaultdict(dict)
-    for record in map(logs.parse, _read(run / METRICS).split(b"\n")):
+    steps = []
+    for record in map(logs.parse, read(run / METRICS).split(b"\n")):
         if (step := record.pop("step", None)) is not None:
+            steps.append(step)
             for key, value in record.items():
                 curves[key][step] = value
     for key, curve in (summary.get("curves") or {}).items():
         curves[key] |= {int(step): value for step, value in curve.items()}
+    for key in (key for key in curves if key.startswith("episodes/")):  # a step logs only the fates that it had
+        curves[key] = dict.fromkeys(steps, 0) | curves[key]
     return dict(curves)
+
+
+def _first_evaluation(run: Path, summary: Record, tree: Record) -> Curves:
+    """It comes before any step, so it has no line among the metrics."""
+    if summary.get("command") != "train" or tree.get("sources") or not (run / EPISODES["eval"]).exists():
+        return {}
+    start = (summary.get("parent") or {}).get("step", 0)
+    with open(run / EPISODES["eval"], "rb") as log:
+        found = filter(None, (logs.head_of(*entry) for entry in logs.lines(log)))
+        heads = list(takewhile(lambda head: head.step == start, found))
+    if not (heads := [head for head in heads if head.env == heads[0].env]):
+        return {}
+    means = {"truncated": fmean(head.status in LIMITED for head in heads), "tokens": fmean(h.tokens for h in heads)}
+    return {f"eval/{name}": {start: mean} for name, mean in means.items()}
 
 
 def _charts(charts: dict[str, dict[str, str]], curves: Curves) -> str:
@@ -131,18 +121,6 @@ def _tree(config: str) -> Record:
     return {}
 
 
-def _facts(summary: Record, tree: Record, held_out: dict[int, float]) -> str:
-    facts = {"command": summary.get("command")}
-    with suppress(AttributeError, KeyError, TypeError):  # the page is most needed when a run is broken
-        facts["model"] = "/".join(tree["model"]["name"].split("/")[-2:])
-        facts["env"] = ", ".join(summary.get("results") or ()) or tree["env"].get("alias") or tree["env"]["type"]
-    facts["steps"] = summary.get("steps")
-    if len(steps := sorted(step for step, value in held_out.items() if value is not None)) > 1:
-        rewards = [(summary.get("warm_start") or {}).get("before"), held_out[steps[0]], held_out[steps[-1]]]
-        facts["held-out reward"] = " → ".join(f"{reward:.3f}" for reward in rewards if reward is not None)
-    return "".join(f"<span>{name} <b>{_text(value, 70)}</b></span>" for name, value in facts.items() if value)
-
-
 def _stages(summary: Record) -> str:
     if not (warm := summary.get("warm_start")):
         return ""
@@ -150,7 +128,7 @@ def _stages(summary: Record) -> str:
     def row(name: str, steps: int | None, before: float | None, after: float | None) -> list[str]:
         rewards = ["–" if reward is None else f"{reward:.3f}" for reward in (before, after)]
         gain = "–" if before is None or after is None else f"<b>{after - before:+.3f}</b>"
-        return [name, "under way" if steps is None else _text(steps), *rewards, gain]
+        return [name, "under way" if steps is None else text(steps), *rewards, gain]
 
     curve = (summary.get("curves") or {}).get("eval/reward") or {}
     latest = curve[max(curve, key=int)] if len(curve) > 1 else None
@@ -163,7 +141,8 @@ def _stages(summary: Record) -> str:
 
 
 def _fates(counts: dict[str, int]) -> str:
-    ranked = [(_text(fate), int(count)) for fate, count in sorted(counts.items(), key=lambda entry: -entry[1]) if count]
+    in_order = sorted(counts, key=lambda fate: (fate != "trained", fate))  # not by count, or live buttons would swap
+    ranked = [(text(fate), int(counts[fate])) for fate in in_order if counts[fate]]
     bar = "".join(f'<i data-fate="{fate}" style="flex:{count}" title="{fate}"></i>' for fate, count in ranked)
     keys = "".join(f'<button data-fate="{fate}"><b>{count:,}</b> {fate}</button>' for fate, count in ranked)
     return f'<div class="bar">{bar}</div>{keys}' if ranked else ""
@@ -172,7 +151,7 @@ def _fates(counts: dict[str, int]) -> str:
 def _table(title: str, columns: Iterable[str], rows: Sequence[Iterable[str]], note: str = "") -> str:
     body = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows[:MOST_ROWS])
     note += f" summary.json has all {len(rows)} rows." if len(rows) > MOST_ROWS else ""
-    head = "".join(f"<th>{_text(column)}</th>" for column in (title, *columns))
+    head = "".join(f"<th>{text(column)}</th>" for column in (title, *columns))
     return f'<div class="card"><table><tr>{head}</tr>{body}</table><p class="muted">{note}</p></div>' if rows else ""
 
 
@@ -220,7 +199,7 @@ def _scores(results: dict[str, Record], caveat: str = "") -> str:
 
 def _score_rows(env: str, result: Record, keys: list[str], *, counted: bool) -> Iterator[list[str]]:
     counts = _counts(result) if counted else []
-    yield [_text(env), *counts, *(_estimate(result["scores"].get(key)) for key in keys)]
+    yield [text(env), *counts, *(_estimate(result["scores"].get(key)) for key in keys)]
     if result["errors"]:
         wrong = (_estimate(result["errors_as_wrong"].get(key)) for key in keys)
         yield ['<span class="muted">↳ errors as wrong</span>', *[""] * len(counts), *wrong]
@@ -236,7 +215,7 @@ def _counts(result: Record) -> list[str]:
 def _usage(usage: dict[str, Record]) -> str:
     keys = ("requests", "retries", "prompt_tokens", "reply_tokens", "unmetered")
     rows = [
-        [_text(name), *(f"{used.get(key, 0):,}" for key in keys), _cost(used.get("cost"))]
+        [text(name), *(f"{used.get(key, 0):,}" for key in keys), _cost(used.get("cost"))]
         for name, used in usage.items()
     ]
     return _table("Usage", [*(key.replace("_", " ") for key in keys), "cost"], rows)

@@ -3,6 +3,7 @@
 const $ = (id) => document.getElementById(id);
 const source = $("data") ? new Sample(JSON.parse($("data").textContent)) : new Server();
 const FILTERS = ["search", "steps", "env", "fate", "ending", "outcome"];
+const STEPS_HELP = "Write the steps as 12, 5-20 or 100-.";
 const ROW = 54; // pixels, as in report.css
 const MOST_ROWS = 300_000; // a browser draws nothing taller
 const place = (group) => group.step * 1e12 + group.episodes[0].offset;
@@ -21,19 +22,27 @@ const PAIR_ORDERS = { "Most improved": (pair) => minus(change(pair)), "Most wors
 
 const all = new Index(source);
 const previews = new WeakMap(); // group → its last message
-let state = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+const addressed = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+let state = addressed();
+let sought = state.open; // the row that an address names, until it has been scrolled to
 let found = null; // the Index of the search
 let items = []; // the list: groups, or held-out tasks with their `history`
 let drawn = []; // what the open item was drawn from
 let stepped = false; // an evaluation has no steps to speak of
 
+const modeOf = (group) => (group.log.startsWith("rolled_back") ? "undone" : group.split);
 const groupsOf = (item) => (item.history ? [item.history[0], item.history.at(-1)] : [item]);
+
+// The first and the last step that the filter keeps, or null if it cannot be read.
+function stepRange() {
+  const typed = (state.mode !== "pairs" && state.steps) || "";
+  const [whole, first, dash, last] = /^\s*(\d*)\s*(?:(-|–|\.\.|:|to)\s*(\d*))?\s*$/i.exec(typed) ?? [];
+  return whole === undefined ? null : [+(first || 0), +((dash ? last : first) || Infinity)];
+}
 
 // A test of one episode against the filters.
 function filter() {
-  const steps = (state.mode !== "pairs" && state.steps) || "";
-  const [, first, dash, last] = /^(\d*)(-?)(\d*)$/.exec(steps.replaceAll(" ", "")) ?? [];
-  const low = +(first || 0), high = +((dash ? last : first) || Infinity), { env, fate, ending, outcome } = state;
+  const [low, high] = stepRange() ?? [1, 0], { env, fate, ending, outcome } = state;
   const spread = (group) => (stats(group).spread ? "mixed" : stats(group).reward !== null && "flat");
   return (group, episode) =>
     group.step >= low && group.step <= high && (!env || group.env === env) &&
@@ -64,6 +73,7 @@ function drawControls(groups, modes) {
   $("steps").hidden = state.mode === "pairs" || !stepped;
   $("modes").hidden = Object.values(modes).filter((mode) => mode.length).length < 2;
   for (const id of FILTERS) if ($(id).value !== (state[id] ?? "")) $(id).value = state[id] ?? "";
+  $("steps").setCustomValidity(stepRange() ? "" : STEPS_HELP);
   $("clear").hidden = !FILTERS.some((id) => state[id]);
   for (const button of $("modes").children) {
     button.hidden = !modes[button.dataset.mode].length;
@@ -77,7 +87,7 @@ function coverage(held) {
   if (held < 2 && (source.live || held === total)) return "";
   if (source.live || held === total) return `All ${count(held, "episode")}.`;
   return `A sample of ${held.toLocaleString("en")} of ${count(total, "episode")}: whole groups spread over the run, ` +
-    "held-out tasks at their first and last evaluation, and some of every fate. rlexp view shows them all.";
+    "held-out tasks at their first and last evaluation with the most worsened first, and some of every fate. rlexp view shows them all.";
 }
 
 function ordered(candidates) {
@@ -90,8 +100,8 @@ function ordered(candidates) {
 }
 
 function refresh() {
-  const groups = all.groups(), of = (split) => groups.filter((group) => group.split === split);
-  const modes = { train: of("train"), eval: of("eval"), pairs: pairs(groups) };
+  const groups = all.groups(), of = (mode) => groups.filter((group) => modeOf(group) === mode);
+  const modes = { train: of("train"), eval: of("eval"), pairs: pairs(groups), undone: of("undone") };
   if (!modes[state.mode]?.length && !(all.left && state.mode in modes)) {
     state.mode = Object.keys(modes).find((mode) => modes[mode].length);
   }
@@ -106,6 +116,7 @@ function refresh() {
   $("rows").style.height = `${Math.min(items.length, MOST_ROWS) * ROW}px`;
   const moved = items.findIndex((item) => item.key === anchor); // new rows must not push the reader's away
   if (moved >= 0) $("list").scrollTop += (moved - top) * ROW;
+  if (sought && reveal(items.findIndex((item) => item.key === sought))) sought = null;
   state.open ||= items[0]?.key;
   const opened = candidates.find((item) => item.key === state.open);
   if (opened) drawDetail(opened).catch(lost);
@@ -115,6 +126,7 @@ function refresh() {
 
 function nothing(groups) {
   if (all.left || found?.left) return "Reading…";
+  if (!stepRange()) return STEPS_HELP;
   if (!groups.length) return "There are no episodes to show.";
   return items.length ? "Choose from the list." : "Nothing matches.";
 }
@@ -122,7 +134,8 @@ function nothing(groups) {
 function tally(total) {
   const some = items.length < total ? `${items.length.toLocaleString("en")} of ` : "";
   const those = (sign) => items.filter((item) => Math.sign(change(item)) === sign).length;
-  const changes = () => `${count(total, "task")}: ${those(1)} better, ${those(-1)} worse`;
+  const sampled = source.data && all.groups().reduce((sum, group) => sum + group.episodes.length, 0) < source.data.total;
+  const changes = () => `${count(total, "task")}${sampled ? " in this sample" : ""}: ${those(1)} better, ${those(-1)} worse`;
   const note = found?.left ? ", still searching…" : items.length > MOST_ROWS ? ". Filter to reach the last." : "";
   return some + (state.mode === "pairs" ? changes() : count(total, "group")) + note;
 }
@@ -141,7 +154,7 @@ function drawList() {
     row.dataset.key = item.key;
     return row;
   });
-  $("rows").replaceChildren(...rows);
+  patch($("rows"), rows);
   fetchPreviews(groups.filter((group) => !previews.has(group)));
 }
 
@@ -156,12 +169,14 @@ let fetching = false;
 async function fetchPreviews(groups) {
   if (fetching || !groups.length) return;
   fetching = true;
-  await Promise.all(groups.map(async (group) => {
-    const { offset } = group.episodes[0], read = await source.read(group.log, [offset], true).catch(() => ({}));
+  const tries = await Promise.allSettled(groups.map(async (group) => {
+    const { offset } = group.episodes[0], read = await source.read(group.log, [offset], true);
     previews.set(group, read[offset]?.prompt.at(-1)?.text ?? "");
   }));
   fetching = false;
-  drawList();
+  const failed = tries.find((one) => one.reason);
+  if (failed) lost(failed.reason);
+  else drawList();
 }
 
 async function cards(group) {
@@ -186,12 +201,15 @@ async function drawDetail(item) {
   drawn = wanted;
   const sides = await Promise.all(groups.map(cards)).catch((error) => {
     drawn = [];
+    $("detail").replaceChildren(el("p.muted", "This cannot be read until rlexp view answers again."));
     throw error;
   });
   if (drawn !== wanted) return;
   const columns = () => el("div.pair", sides.map((side) => el("div", el("div.steps"), side.grid)));
   const body = item.history ? columns() : sides[0].grid;
   $("detail").replaceChildren(heading(item), prompt(sides[0].messages, state.search ?? ""), body);
+  const asked = $("detail").querySelector(".prompt");
+  asked.scrollTop = asked.lastChild?.offsetTop ?? 0;
   drawSteps(item, groups);
 }
 
@@ -211,36 +229,52 @@ function heading(item) {
 function drawSteps(item, chosen) {
   $("detail").querySelectorAll(".steps").forEach((node, n) => {
     const side = n ? "after" : "before";
-    node.replaceChildren(el("b", n ? "After" : "Before"), ...item.history.map((group) => {
+    patch(node, [el("b", n ? "After" : "Before"), ...item.history.map((group) => {
       const button = el("button", `step ${group.step}`, dots(group));
       button.title = `mean reward ${number(stats(group).reward)}`;
       button.setAttribute("aria-pressed", group === chosen[n]);
       return set(button, { onclick: () => go({ open: item.key, [side]: String(group.step) }) });
-    }));
+    })]);
   });
 }
 
-function go(changes) {
+// Back undoes each visit, but not each letter that is typed or each row that a key passes.
+function go(changes, isVisit = true) {
+  if (changes.mode && changes.mode !== state.mode) changes = { ...unfiltered(), ...changes }; // they suit one list
+  sought = null;
+  const from = address();
   if (changes.open !== state.open) state.before = state.after = "";
   if (!changes.open) [state.open, drawn, $("list").scrollTop] = ["", [], 0];
   set(state, changes);
   if ((state.search ?? "") !== (found?.search ?? "")) startSearch();
   refresh();
-  history.replaceState(null, "", `#${new URLSearchParams(Object.entries(state).filter(([, value]) => value))}`);
+  if (location.protocol !== "about:") { // a notebook's frame has no address
+    if (isVisit && from !== address()) history.replaceState(null, "", from), history.pushState(null, "", address());
+    else history.replaceState(null, "", address());
+  }
   const past = $("coverage").getBoundingClientRect().top - $("controls").offsetHeight;
   if (past < 0) scrollBy(0, past);
 }
 
+const unfiltered = () => Object.fromEntries(FILTERS.map((id) => [id, ""]));
+const address = () => `#${new URLSearchParams(Object.entries(state).filter(([, value]) => value))}`;
+
+function reveal(row) {
+  const list = $("list");
+  if (items[row]) list.scrollTop = Math.min(Math.max(list.scrollTop, (row + 1) * ROW - list.clientHeight), row * ROW);
+  return !!items[row];
+}
+
 function step(by) {
-  const next = Math.max(items.findIndex((item) => item.key === state.open) + by, 0), list = $("list");
-  if (!items[next]) return;
-  list.scrollTop = Math.min(Math.max(list.scrollTop, (next + 1) * ROW - list.clientHeight), next * ROW);
-  go({ open: items[next].key });
+  const next = Math.max(items.findIndex((item) => item.key === state.open) + by, 0);
+  if (reveal(next)) go({ open: items[next].key }, false);
 }
 
 function lost(error) {
+  const isBack = !error && !$("lost").hidden;
   $("lost").hidden = !error;
   if (error) console.error(error);
+  if (isBack) refresh();
 }
 
 // Repeats `work` for as long as the page is live: at once while it says that there is more, else every second.
@@ -275,31 +309,42 @@ const shown = {};
 async function drawOverview() {
   const { parts, version } = await source.overview(shown.version);
   for (const [id, html] of Object.entries(parts)) {
-    if (shown[id] !== html) $(id).innerHTML = html; // overview.py has escaped all text
+    const parsed = set(document.createElement("template"), { innerHTML: html }); // the server has escaped all text
+    if (shown[id] !== html) patch($(id), [...parsed.content.childNodes]);
   }
   set(shown, parts, { version });
   $("more").hidden = !shown["more-curves"];
+  $("chosen").parentNode.hidden = !shown.chosen;
 }
 
 // The same fate may be in either split, so this opens the one that has it.
 function showFate(fate) {
   const having = all.groups().filter((group) => group.episodes.some((episode) => episode.fate === fate));
-  const group = having.find((one) => one.split === state.mode) ?? having[0];
-  if (group) go({ fate, mode: group.split });
+  const group = having.find((one) => modeOf(one) === state.mode) ?? having[0];
+  if (group) go({ fate, mode: modeOf(group) });
 }
 
 $("name").textContent = document.title;
-for (const id of [...FILTERS, "sort"]) $(id).oninput = () => go({ [id]: $(id).value });
-$("clear").onclick = () => go(Object.fromEntries(FILTERS.map((id) => [id, ""])));
+for (const id of [...FILTERS, "sort"]) $(id).oninput = () => go({ [id]: $(id).value }, $(id).matches("select") || !state[id]);
+$("clear").onclick = () => go(unfiltered());
 $("modes").onclick = ({ target }) => target.dataset.mode && go({ mode: target.dataset.mode });
 $("fates").onclick = ({ target }) => showFate(target.closest("[data-fate]")?.dataset.fate);
 // Not on a click: a live run may replace the row between press and release.
 $("rows").onmousedown = ({ target }) => target.closest(".row") && go({ open: target.closest(".row").dataset.key });
 $("list").onscroll = onresize = drawList;
-onhashchange = () => location.reload();
+onpopstate = () => {
+  [state, drawn] = [addressed(), []];
+  sought = state.open;
+  if ((state.search ?? "") !== (found?.search ?? "")) startSearch();
+  refresh();
+};
 onkeydown = (event) => {
-  if (event.target.matches("input, select") || event.ctrlKey || event.metaKey || event.altKey) return;
-  const action = { j: () => step(1), k: () => step(-1), "/": () => $("search").focus() }[event.key];
+  if (event.target.matches("select") || event.ctrlKey || event.metaKey || event.altKey) return;
+  const toList = () => $("list").focus({ preventScroll: true });
+  const letters = { j: () => step(1), k: () => step(-1), "/": () => $("search").focus() };
+  const inList = { ArrowDown: letters.j, ArrowUp: letters.k, Enter: () => $("detail").focus() };
+  const others = event.target === $("list") ? inList : { Escape: toList };
+  const action = (event.target.matches("input") ? { Enter: toList, ArrowDown: toList } : { ...letters, ...others })[event.key];
   if (!action) return;
   event.preventDefault();
   action();

@@ -38,16 +38,31 @@ function said(role, text, search) {
   return el("div.said", el("div.label", role), el("pre", marked(text, search)));
 }
 
+// The question is the last message. Long ones before it are folded, unless they hold what is searched for.
 function prompt(messages, search) {
-  return el("div.prompt.card", messages.map(({ role, text }) => said(role, text, search)));
+  return el("div.prompt.card", messages.map(({ role, text }, place) => {
+    const message = said(role, text, search), lines = text.split("\n").length;
+    if (place === messages.length - 1 || (text.length <= 300 && lines <= 4)) return message;
+    const fold = el("details", el("summary.muted", `${role}: ${text.slice(0, 80)}… (${count(text.length, "character")})`), message);
+    return set(fold, { open: !!message.querySelector("mark") });
+  }));
 }
 
-// The log joins the messages that came before a call as "role: text".
-function inputs(text, search) {
-  return text.split(/\n\n(?=(?:system|user|assistant|tool): )/).map((message) => {
-    const [, role = "input", rest] = /^(?:(\w+): )?([^]*)/.exec(message);
-    return said(role, rest, search);
+const heard = (messages, search) => (messages ?? []).map(({ role, text }) => said(role, text, search));
+
+// Changes only what differs, so that a button under the pointer or with the focus stays the same button.
+function patch(parent, nodes) {
+  nodes.forEach((node, place) => {
+    const old = parent.childNodes[place];
+    if (!old) return parent.append(node);
+    if (old.nodeName !== node.nodeName) return old.replaceWith(node);
+    if (old.nodeType === Node.TEXT_NODE) return void (old.data !== node.data && (old.data = node.data));
+    for (const name of old.getAttributeNames()) if (name !== "open" && !node.hasAttribute(name)) old.removeAttribute(name);
+    for (const { name, value } of node.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+    old.onclick = node.onclick;
+    patch(old, [...node.childNodes]);
   });
+  while (parent.childNodes.length > nodes.length) parent.lastChild.remove();
 }
 
 function toolCalls(text, search) {
@@ -73,13 +88,14 @@ function turn(call, previous, turns, search) {
   const label = el("div.label", el("span", notes.filter(Boolean).join(" · ")), [
     call.finish === "length" && el("span.warn", "cut off"),
     call.reward && el(`span.${direction(call.reward)}`, signed(call.reward)),
+    call.trained && turns > 1 && call.advantage != null && el("span", `advantage ${signed(call.advantage)}`),
     call.trained && el("span.loss", "trained"),
   ]);
   const text = (call.text || !call.tool_calls) && el("pre", el("span.sampled", spoken(call.text, search)));
   const tools = call.tool_calls && toolCalls(call.tool_calls, search);
   return [
     skipped > 0 && el("div.cut", `⟦${count(skipped, "turn")} cut⟧`),
-    call.input && inputs(call.input, search),
+    heard(call.inputs, search),
     el(call.trained ? "div.turn.trained" : "div.turn", label, text, tools),
   ];
 }
@@ -103,8 +119,9 @@ function card(episode, search) {
     el("div.parts", Object.entries(parts).map(([name, value]) => el("span", `${name} `, el("b", number(value))))),
   ]);
   return el(`article.episode.${verdict}`, head, why.textContent && why, el("div.turns", [
-    episode.prompt && episode.prompt.map(({ role, text }) => said(role, text, search)),
+    heard(episode.prompt, search),
     calls.map((call, place) => turn(call, calls[place - 1], turns, search)),
+    heard(episode.last, search),
     episode.response && said("response", episode.response, search),
   ]));
 }

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from pathlib import Path
+from statistics import fmean
 from typing import Any, TypeVar
 
 from rlexp.runs.report import logs
@@ -18,6 +19,7 @@ LIMITS = (100_000, 20_000, 5000, 1500, 500, 150, 40)
 # A group's share is at least this part of the page, so a run of long episodes still shows about as many groups.
 FEWEST_GROUPS = 40
 MOST_MISSES = 5
+MOST_IMPROVED = 10
 
 
 @dataclass(eq=False)
@@ -25,6 +27,7 @@ class _Group:
     log: str
     first: Head
     offsets: list[int] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
 
 
 Unit = list[_Group]
@@ -64,12 +67,14 @@ def _survey(files: dict[str, Path]) -> tuple[list[_Group], list[_Group]]:
                 if (key := (name, head.step, head.env, head.group_id)) not in groups:
                     groups[key] = _Group(name, head)
                 groups[key].offsets.append(head.offset)
+                if head.reward is not None:
+                    groups[key].rewards.append(head.reward)
                 kinds["fate", head.split, head.fate] = kinds["status", head.status] = groups[key]
     return list(groups.values()), list(kinds.values())
 
 
 def _by_priority(groups: list[_Group], kinds: list[_Group]) -> Iterator[Unit]:
-    """Every fate; then in turn a training group and a held-out task's first and last; then the rest."""
+    """Every fate; then in turn a training group, and held-out tasks at their first and last; then the rest."""
     tasks: dict[tuple[str, str], Unit] = defaultdict(list)
     for group in groups:
         if group.log == "eval":
@@ -78,8 +83,16 @@ def _by_priority(groups: list[_Group], kinds: list[_Group]) -> Iterator[Unit]:
     training = ([group] for group in _spread([group for group in groups if group.log == "train"]))
     held_out = (pairs[task[0]] for task in _spread(list(tasks.values())))
     yield from (pairs.get(group, [group]) for group in kinds)
-    yield from filter(None, chain.from_iterable(zip_longest(training, held_out)))
+    scored = [pair for task in tasks.values() if (pair := pairs[task[0]])[0].rewards and pair[1].rewards]
+    by_change = sorted(scored, key=_change)
+    worse = (pair for pair in by_change if _change(pair) < 0)
+    better = (pair for pair in by_change[::-1][:MOST_IMPROVED] if _change(pair) > 0)
+    yield from filter(None, chain.from_iterable(zip_longest(worse, better, training, held_out)))
     yield from ([group] for group in _spread(groups))
+
+
+def _change(pair: Unit) -> float:
+    return fmean(pair[1].rewards) - fmean(pair[0].rewards)
 
 
 def _spread(entries: Sequence[T]) -> list[T]:

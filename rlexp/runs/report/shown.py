@@ -8,7 +8,7 @@ from rlexp.core.records import content_text
 from rlexp.runs.report.logs import Record
 
 KEPT = ("reason", "extracted", "ending", "advantage")
-OF_CALLS = ("role", "continues", "input", "text", "finish", "reward", "trained", "tokens", "tool_calls")
+OF_CALLS = ("role", "continues", "text", "finish", "reward", "advantage", "trained", "tokens", "tool_calls")
 
 
 def shown(records: Iterable[tuple[int, Record]], limit: int) -> Iterator[tuple[int, Record]]:
@@ -17,11 +17,15 @@ def shown(records: Iterable[tuple[int, Record]], limit: int) -> Iterator[tuple[i
     first_prompt = None
     for offset, record in records:
         calls = [{"number": number} | call for number, call in enumerate(record.get("calls") or ())]
+        if record.get("fate") == "rolled_back":  # what they taught was undone
+            calls = [call | {"trained": False} for call in calls]
         episode = {key: _cut(record.get(key), limit) for key in KEPT} | {
             "parts": {_cut(name, limit): value for name, value in list((record.get("parts") or {}).items())[:most]},
             "turns": len(calls),
             "calls": [_call(call, limit) for call in _ends(calls, most)],
         }
+        if last := record.get("last_input"):
+            episode["last"] = _messages(last, record.get("last_input_lengths"), limit)
         if not calls or record.get("response") != calls[-1].get("text"):
             episode["response"] = _cut(record.get("response"), limit)
         if (prompt := record.get("prompt") or []) != first_prompt:
@@ -32,7 +36,22 @@ def shown(records: Iterable[tuple[int, Record]], limit: int) -> Iterator[tuple[i
 
 def _call(call: Record, limit: int) -> Record:
     kept = {key: _cut(call[key], limit) for key in ("number", *OF_CALLS) if key in call}
+    if call.get("input"):
+        kept["inputs"] = _messages(call["input"], call.get("input_lengths"), limit)
     return {"tokens": len(call.get("ids") or ())} | kept
+
+
+def _messages(joined: str, lengths: str | None, limit: int) -> list[Record]:
+    """A log that lacks their lengths cannot tell a message from text that looks like one, so it stays one block."""
+    if not lengths:
+        return [{"role": "input", "text": _cut(joined, limit)}]
+    messages = []
+    start = 0
+    for length in map(int, lengths.split(",")):
+        role, _, content = joined[start : start + length].partition(": ")
+        messages.append({"role": role, "content": content})
+        start += length + 2
+    return _prompt(messages, limit, max(limit // 10, 2))
 
 
 def _prompt(messages: list[Record], limit: int, most: int) -> list[Record]:

@@ -25,10 +25,11 @@ class Sample {
     return heads.filter(([offset, step, env, , task, group]) => {
       const episode = this.data.episodes[log][offset], key = `${step} ${env} ${group}`;
       if (!prompts.has(key)) prompts.set(key, episode.prompt);
-      const texts = [task, group, episode.response, episode.reason, episode.extracted, episode.ending];
-      texts.push(...(episode.prompt ?? prompts.get(key)).map((message) => message.text));
-      texts.push(...episode.calls.flatMap((call) => [call.input, call.text, call.tool_calls]));
-      return texts.some((text) => text && String(text).toLowerCase().includes(search));
+      const texts = [episode.response, episode.reason, episode.extracted, episode.ending];
+      const heard = [episode.prompt ?? prompts.get(key), episode.last ?? [], episode.calls.map((call) => call.inputs ?? [])];
+      texts.push(...heard.flat(2).map((message) => message.text));
+      texts.push(...episode.calls.flatMap((call) => [call.text, call.tool_calls]));
+      return String(task).toLowerCase() === search || texts.some((text) => text && String(text).toLowerCase().includes(search));
     });
   }
 
@@ -41,8 +42,13 @@ class Server {
   live = true;
 
   async ask(path, question) {
-    const options = { method: "POST", body: JSON.stringify(question), signal: AbortSignal.timeout(60_000) };
+    const headers = { "X-Run": document.getElementById("name").dataset.run };
+    const options = { method: "POST", headers, body: JSON.stringify(question), signal: AbortSignal.timeout(60_000) };
     const reply = await fetch(path, options);
+    if (reply.status === 409) { // this port now serves another run
+      history.replaceState(null, "", location.pathname);
+      location.reload();
+    }
     if (!reply.ok) throw new Error(await reply.text());
     return reply.json();
   }

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rlexp.core import files
+from rlexp.runs.verdict.wording import as_text
+
 
 @dataclass(frozen=True, kw_only=True)
 class Subject:
@@ -22,6 +25,15 @@ class Subject:
     step: int = 0
     # The metrics of a resumed run so far, by step. A tracker may have missed some. None for a new run.
     history: Sequence[tuple[int, dict[str, float]]] | None = None
+
+    def verdict(self) -> dict[str, Any]:
+        """As it now stands. Its `text` quotes no reply, as trackers render Markdown."""
+        file = self.folder / "summary.json"
+        if not (verdict := file.exists() and files.read_json(file).get("verdict")):
+            return {}
+        figures = {"change": verdict["change"]} | dict(zip(("low", "high"), verdict["interval"] or (), strict=False))
+        found = {name: value for name, value in (figures | verdict.get("parts", {})).items() if value is not None}
+        return found | {"outcome": verdict["outcome"], "text": as_text(verdict, quote=False)}
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,8 @@ class Mlflow(Tracker):
 
     def close(self, status: str) -> None:
         self._client.set_tag(self._run, "rlexp.status", status)
+        for name, value in self.subject.verdict().items():  # the text is the run's description
+            self._client.set_tag(self._run, "mlflow.note.content" if name == "text" else f"verdict.{name}", value)
         self._client.set_terminated(self._run, STATUSES.get(status, "FINISHED"))
         # Last, since a server whose artifact store is out of reach should still get the metrics.
         for name in ("config.yaml", "report.html"):

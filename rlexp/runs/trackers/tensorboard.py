@@ -24,4 +24,6 @@ class TensorBoard(Tracker):
         self._writer.flush()
 
     def close(self, status: str) -> None:
+        if verdict := self.subject.verdict():
+            self._writer.add_text("verdict", verdict["text"])
         self._writer.close()

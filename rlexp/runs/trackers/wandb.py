@@ -44,4 +44,5 @@ class Wandb(Tracker):
         self._run.log(point.metrics | {"step": point.step})
 
     def close(self, status: str) -> None:
+        self._run.summary.update({f"verdict/{name}": value for name, value in self.subject.verdict().items()})
         self._run.finish(exit_code=1 if status in ("failed", "interrupted") else 0)
