@@ -52,7 +52,7 @@ STOPS = "sampler.stop=[" + ",".join(f'"{letter}"' for letter in "abcdefghijklmno
 # Each one's overrides, its outcome and its first finding.
 RUNS = {
     "learns": ("", "improved", None),
-    "stalls": ("trainer.lr=1.5e-4", "unchanged", "never_moved"),
+    "stalls": ("trainer.lr=4e-5", "unchanged", "never_moved"),
     "repeats": ("trainer.lr=0.5", "collapsed", "collapse"),
     "falls silent": (f"{SUM} reward.terms.length={{weight:8,max_chars:9}} trainer.lr=2e-2", "collapsed", "collapse"),
     "hacks": (

@@ -250,7 +250,7 @@ def _overfitting(history: History) -> Finding | None:
     held_out = change.between(history.rl_start, history.last, history)
     if not (trained.sign > 0 and held_out and _is_up_to_date(history)) or held_out.rose:
         return None
-    if not held_out.interval or held_out.interval[1] > (trained.late - trained.early) / 2:  # too few tasks to tell
+    if not held_out.interval or held_out.interval[1] >= trained.late - trained.early:  # too few tasks to tell
         return None
     evidence = (
         f"The training reward rose from {trained.early:.3f} to {trained.late:.3f}, but the held-out reward went "
