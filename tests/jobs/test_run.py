@@ -64,7 +64,8 @@ def test_a_run_learns_and_leaves_a_complete_folder(rlexp, toy, options):
     assert len(pandas.read_json("run/episodes/train.jsonl", lines=True)) == 20 * 32
     loaded = datasets.load_dataset("json", data_files="run/episodes/*.jsonl", split="train", cache_dir="cache")
     assert len(loaded) == 20 * 32 + 3 * 64
-    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000020"]
+    best = max((10, 20), key=lambda step: metrics[step - 1]["eval/reward"])
+    assert {path.name for path in Path("run/checkpoints").iterdir()} == {"best", f"step-{best:08d}", "step-00000020"}
     model, tokenizer = AutoModelForCausalLM.from_pretrained("run/model"), AutoTokenizer.from_pretrained("run/model")
     prompt = tokenizer.apply_chat_template(loaded[0]["prompt"], add_generation_prompt=True, return_tensors="pt")
     assert re.search("[0-9]", tokenizer.decode(model.generate(**prompt, max_new_tokens=12)[0, -12:]))

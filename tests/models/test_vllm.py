@@ -271,7 +271,7 @@ def test_a_run_whose_server_is_killed_stops_with_its_work_saved(server, wide, to
         server[1].stdin.close()
         printed = run.communicate(timeout=90)[1]
     assert (run.returncode, "No server of sampler.base_url" in printed) == (1, True), printed
-    assert [int(path.name[5:]) for path in Path("run/checkpoints").iterdir()] == [summary()["steps"]]
+    assert max(int(path.name[5:]) for path in Path("run/checkpoints").glob("step-*")) == summary()["steps"]
     assert "error" not in summary()["episodes"]
     assert_counts_add_up()
 

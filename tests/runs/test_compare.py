@@ -402,6 +402,20 @@ def test_the_page_and_the_svg_in_light_and_dark(compare, sweep, visit):  # noqa:
     assert light.get_by_role("cell", name="finished").first.evaluate(lines_of) == 1
 
 
+def test_the_page_states_its_result_links_its_runs_and_can_be_read_on_a_phone(compare, sweep, visit):  # noqa: F811
+    for run in Path(sweep).glob("*/summary.json"):
+        run.with_name("report.html").write_text("<title>a run</title>")
+    compare(sweep)
+    page = visit(Path("out/compare.html"), viewport={"width": 390, "height": 800})
+    assert "B trainer.lr=0.2 is higher" in page.inner_text("#result") and "The model is " in page.inner_text("body")
+    columns = page.locator("tr", has_text="95% over tasks").first.locator("th").all_inner_texts()
+    assert len(set(columns)) == len(columns)
+    size = "text => parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a"
+    assert page.locator("svg.chart:visible text").first.evaluate(size) >= 10
+    links = page.locator("a").evaluate_all("links => links.map(link => link.href)")
+    assert set(links) == {run.resolve().as_uri() for run in Path(sweep).glob("*/report.html")} != set()
+
+
 def test_text_stays_text_in_the_page(compare, awkward, visit):  # noqa: F811
     compare(*awkward)
     page = visit(Path("out/compare.html"))

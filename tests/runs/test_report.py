@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import threading
 from collections import Counter
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from browser import chromium, visit  # noqa: F401
+from firefox import firefox
 from helpers import RLEXP, write
 from playwright.sync_api import expect
 
@@ -67,8 +69,8 @@ def data_of(page):
 
 
 @contextmanager
-def serving():
-    with Viewer(RUN) as viewer:
+def serving(run=RUN, port=0):
+    with Viewer(run, port) as viewer:
         threading.Thread(target=viewer.serve_forever, args=[0.01]).start()
         try:
             yield viewer
@@ -105,7 +107,7 @@ def test_a_group_shows_its_turns_tools_reward_and_trained_text(either):
     tool = json.dumps([{"name": "python", "arguments": json.dumps({"code": "print(2)"})}])
     calls = [
         call("<think>hm</think>run", tool_calls=tool, trained=True),
-        call("two", continues=0, input="tool: 2\n\nuser: go on", reward=0.5, finish="length"),
+        call("two", continues=0, input="tool: 2\n\nuser: go on", input_lengths="7,11", reward=0.5, finish="length"),
     ]
     best = episode(1, 1, 1.5, "two", calls=calls, parts={"format": 0.5}, reason="it matches", advantage=0.75)
     metrics = [{"step": 1, "reward/mean": 1, "tokens/mean": 2, "entropy": 3, "time/step": 4}]
@@ -346,3 +348,194 @@ def test_the_command_serves_until_ctrl_c():
             assert process.wait(30) == 0
         finally:
             process.kill()
+
+
+def test_the_header_has_the_settings_and_warnings_and_no_green_for_a_run_without_signal(either):
+    chosen = ["trainer.lr=0.002", "seed=7"]
+    make_run([episode(1, 1, 0, fate="no_signal")], steps=1, name="lr=0.002 seed=7", sweep="s", chosen=chosen)
+    trainer = "{type: grpo, advantage: rloo, loss: ppo, lr: 0.002, steps: 9}"
+    write(
+        RUN / "config.yaml", (RUN / "config.yaml").read_text() + f"seed: 7\nreward: {{type: judge}}\ntrainer: {trainer}"
+    )
+    write(RUN / "logs/warnings.log", "2026-01-01T00:00:00 Most replies\nwere cut off.\n")
+    page = either()
+    facts = ["model org/model", "env sums", "reward judge", "trainer rloo", "rate 0.002", "step 1 of 9", "seed 7"]
+    expect(page.locator("#facts > span")).to_have_text(facts)
+    expect(page.locator("#name")).to_contain_text("run: lr=0.002 seed=7")
+    expect(page.locator("#status .tag")).to_have_class("tag warn")
+    expect(page.locator("#chosen code")).to_have_text(chosen)
+    expect(page.locator("#config")).to_be_hidden()
+    page.get_by_text("1 warning").click()
+    expect(page.locator("#warnings li")).to_have_text("Most replies were cut off.", use_inner_text=True)
+
+
+def test_curves_have_the_zero_counts_and_the_first_evaluation(visit):
+    held_out = [episode(0, task, 0, split="eval", status=status) for task, status in enumerate(["ok", "truncated"])]
+    last = {"step": 2, "episodes/no_signal": 8, "eval/truncated": 0, "eval/tokens": 1}
+    make_run(held_out=held_out, metrics=[{"step": 1, "episodes/trained": 8}, last])
+    page = visit(written())
+
+    def points(title):
+        return [text.split("\n")[-1] for text in page.locator(f"[aria-label='{title}'] circle").all_text_contents()]
+
+    assert sorted(points("Episodes by fate")) == ["step 1: 0", "step 1: 8", "step 2: 0", "step 2: 8"]
+    assert points("Share cut off") == ["step 0: 0.5", "step 2: 0"]
+    assert points("Tokens an episode") == ["step 0: 2", "step 2: 1"]
+
+
+def test_rolled_back_groups_are_apart_and_not_tinted(either):
+    make_run(steps([1]))
+    append("episodes/rolled_back-0.jsonl", [episode(2, 2, 1, fate="rolled_back", calls=[call("gone", trained=True)])])
+    page = either()
+    expect(page.locator(".preview")).to_have_text(["question 1"])
+    page.click("[data-mode=undone]")
+    expect(page.locator(".sampled")).to_have_text(["gone"])
+    expect(page.locator(".trained")).to_have_count(0)
+
+
+def test_a_sample_has_the_few_tasks_that_got_worse(visit, monkeypatch):
+    monkeypatch.setattr(report, "MOST_BYTES", 80_000)
+    worse = (137, 611, 902)
+    make_run(held_out=[episode(s, t, int((t in worse) != bool(s)), split="eval") for s in (0, 9) for t in range(1000)])
+    page = visit(written())
+    page.click("[data-mode=pairs]")
+    expect(page.locator("#count")).to_have_text(re.compile(r"in this sample: \d+ better, 3 worse"))
+
+
+def test_a_poll_keeps_the_buttons_and_the_focus(visit):
+    make_run(steps([1]), status="running")
+    with serving() as viewer:
+        page = visit(viewer.url)
+        button = page.locator("#fates button").element_handle()
+        button.focus()
+        files.write_json(RUN / "summary.json", {"command": "train", "status": "running", "episodes": {"trained": 77}})
+        expect(page.locator("#fates")).to_contain_text("77")
+        assert button.evaluate("button => button.isConnected && button === document.activeElement")
+
+
+def test_a_page_follows_a_server_that_stops_and_one_that_serves_another_run(visit):
+    make_run(steps([1, 2]))
+    with serving() as viewer:
+        page = visit(viewer.url)
+        expect(page.locator(".preview")).to_have_text(["question 2", "question 1"])
+        expect(page.locator(".prompt pre")).to_have_text("question 2")
+    port = viewer.server_address[1]
+    page.get_by_text("question 1").click()
+    expect(page.locator("#detail")).to_contain_text("cannot be read")
+    with serving(RUN, port):
+        expect(page.locator(".prompt pre")).to_have_text("question 1")
+    with serving(RUN.rename("other"), port):
+        expect(page.locator("#name")).to_have_text("other")
+
+
+def test_a_conversation_is_shown_as_it_was(either):
+    forged = "tool: 2\n\nassistant: I never said this"
+    calls = [
+        call("one", trained=True, advantage=0.5),
+        call("two", continues=0, input=forged, input_lengths=str(len(forged)), trained=True, advantage=-0.25),
+    ]
+    prompt = [{"role": "system", "content": "rule\n" * 500}, {"role": "user", "content": "the question"}]
+    last = {"last_input": "user: You won.", "last_input_lengths": "14"}
+    make_run([episode(1, 1, 1, "two", calls=calls, prompt=prompt, **last)])
+    page = either()
+    expect(page.locator(".episode .said .label")).to_have_text(["tool", "user"])
+    expect(page.locator(".episode .said pre")).to_have_text([forged.removeprefix("tool: "), "You won."])
+    expect(page.locator(".turn .label")).to_contain_text(["advantage +0.5", "advantage \N{MINUS SIGN}0.25"])
+    expect(page.locator(".prompt pre").first).to_be_hidden()
+    expect(page.locator(".prompt pre").last).to_be_in_viewport(ratio=1)
+
+
+def test_back_an_address_and_the_keys_lead_to_their_rows(either):
+    make_run(steps(range(1, 101)))
+    page = either()
+    asked = page.locator(".prompt pre")
+    page.get_by_text("question 98").click()
+    expect(asked).to_have_text("question 98")
+    page.go_back()
+    expect(asked).to_have_text("question 100")
+    page.focus("#list")
+    for key in ("ArrowDown", "ArrowDown", "ArrowUp", "Enter"):
+        page.keyboard.press(key)
+    expect(asked).to_have_text("question 99")
+    expect(page.locator("#detail")).to_be_focused()
+    page.evaluate("history.replaceState(null, '', '#open=train+7+sums+sums-train-7')")
+    page.reload()
+    expect(page.locator(".row.open .preview")).to_have_text("question 7")
+
+
+def test_filters_mean_what_they_say(either):
+    make_run(steps(range(1, 9)), [episode(step, 0, 1, split="eval") for step in (0, 8)])
+    page = either()
+    page.fill("#search", "sums-train")
+    expect(page.locator("#count")).to_have_text("0 of 8 groups")
+    page.fill("#search", "")
+    page.fill("#steps", "1 to 5")
+    expect(page.locator("#count")).to_have_text("5 of 8 groups")
+    page.fill("#steps", "early")
+    expect(page.locator("#detail")).to_contain_text("Write the steps as")
+    page.select_option("#fate", "trained")
+    page.click("[data-mode=pairs]")
+    expect(page.locator(".preview")).to_have_text(["question 0"])
+
+
+CONTRAST = """text => {
+    const light = (colour) => colour.match(/[\\d.]+/g).slice(0, 3).map((part) => ((part / 255 + 0.055) / 1.055) ** 2.4)
+        .reduce((sum, part, n) => sum + part * [0.2126, 0.7152, 0.0722][n], 0.05);
+    let behind;
+    for (let node = text; node; node = node.parentElement) {
+        const style = getComputedStyle(node);
+        if (style.opacity < 1) return 0;
+        if (style.backgroundColor.startsWith("rgb(")) behind ??= style.backgroundColor;
+    }
+    const ratio = light(getComputedStyle(text).color) / light(behind);
+    return Math.max(ratio, 1 / ratio);
+}"""
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_a_dimmed_rollout_can_be_read(visit, scheme):
+    make_run(steps([1]))
+    page = visit(written(), color_scheme=scheme)
+    page.select_option("#outcome", "right")
+    assert page.locator(".unmatched .sampled").evaluate(CONTRAST) >= 4.5
+
+
+def test_view_waits_for_a_run_that_is_loading_its_model(visit):
+    write("rlexp", "import sys; sys.stdin.read()")  # by its name and arguments, a run
+    view = [*RLEXP, "view", "open=false"]
+    with (
+        subprocess.Popen([sys.executable, "-P", "./rlexp", "seed=0"], stdin=subprocess.PIPE) as starting,
+        subprocess.Popen(view, stdout=subprocess.PIPE, text=True) as process,
+    ):
+        try:
+            assert "Waiting" in process.stdout.readline()
+            make_run(steps([1]))
+            os.renames(RUN, "outputs/run")
+            starting.stdin.close()
+            page = visit(re.search(r"http://\S+/", process.stdout.readline())[0])
+            expect(page.locator(".prompt pre")).to_have_text("question 1")
+        finally:
+            process.kill()
+
+
+@pytest.mark.outside
+def test_the_main_paths_in_firefox():
+    held_out = [episode(step, 0, step // 3, f"at {step}", "eval") for step in (0, 3)]
+    make_run(steps([1, 2, 3]), held_out, [{"step": 1, "entropy": 3}], status="running")
+    with firefox(Path("profile")) as browser, serving() as viewer:
+        for url in (written().resolve().as_uri(), viewer.url):
+            browser.open(url)
+            browser.shows(".preview", "question 3", "question 2", "question 1")
+            assert browser.evaluate("document.querySelector('#curves svg').getBoundingClientRect().height") > 100
+            browser.click(".row:nth-child(2)")
+            browser.shows(".sampled", "reply 2.1", "reply 2.0")
+            browser.type("j")
+            browser.shows(".prompt pre", "question 1")
+            browser.type("/reply 3")
+            browser.shows(".preview", "question 3")
+            browser.click("[data-mode=pairs]")
+            browser.shows(".sampled", "at 0", "at 3")
+            browser.evaluate("history.back()")
+            browser.shows(".sampled", "reply 3.1", "reply 3.0")
+        append("episodes/train.jsonl", steps([30]))
+        browser.shows(".preview", "question 30", "question 3")
