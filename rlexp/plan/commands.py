@@ -68,7 +68,8 @@ def _as_in_its_run(command: Command, tree: Tree, overrides: Sequence[str], own_f
     if "env.path" in keys and "eval_path" in tree["env"]:  # or the run's own test rows would be scored
         tree["env"]["eval_path"] = None
     stages = [stage for stage in saved["stages"] if stage["max_tokens"] and stage["after"] < Summary.read(run).steps]
-    for node in (saved["sampler"], *stages, saved["eval"] if command == "eval" else {}):
+    nodes: list[Tree] = [saved["sampler"], *stages, saved["eval"] if command == "eval" else {}]
+    for node in nodes:
         tree["sampler"] |= {key: node[key] for key in SHAPES_SAMPLING if node.get(key) not in (None, AUTO)}
     tree["eval"] = merge({"threshold": saved["eval"].get("threshold")}, tree.get("eval", {}))
     return apply(

@@ -1,4 +1,4 @@
-"""Headless Firefox over WebDriver BiDi. Playwright drives only its own build, which cannot be had from a distribution."""
+"""Headless Firefox over WebDriver BiDi, as Playwright drives only its own build, which no distribution has."""
 
 import json
 import shutil
