@@ -141,6 +141,7 @@ def test_a_search_finds_a_rate_for_routing_in_half_the_steps(smol, rlexp):
     folder = data("clinc150")
     job = ["env=dataset", f"env.path={folder}", "env.columns.prompt=text", "env.columns.answer=domain"]
     job += [f"env.prompt_file={folder}/route.txt", "eval.temperature=0", "eval.every=0"]
+    job += ["trainer.steps=18", "eval.tasks=200"]
     space = ["trainer.lr=tag(log,interval(1e-7,1e-3))", "hydra.sweeper.n_trials=8"]
     found = killed_and_resumed([*job, *space], Path("sweep/2/metrics.jsonl").exists)
     assert rlexp(*job, "output_dir=derived").status == 0

@@ -60,7 +60,7 @@ def test_the_best_and_the_latest_are_kept_and_exported(rlexp, toy, lora):
 
 
 def test_a_finished_run_takes_more_steps_and_records_them(rlexp, toy):
-    assert rlexp(*toy, "trainer.steps=2").status == 0
+    assert rlexp(*toy, "trainer.steps=2", "checkpoint.best=false").status == 0
     assert "below the 2" in rlexp("resume=run", "trainer.steps=1").err
     refused = rlexp("resume=run", "trainer.steps=4", "trainer.lr=1", "seed=3", "trainer.trl.adam_beta1=0.5")
     assert all(key in refused.err for key in ("trainer.lr (it was 0.01)", "seed", "trainer.trl.adam_beta1"))

@@ -121,6 +121,28 @@ def test_a_collapse_keeps_and_names_the_best_weights(train, rlexp):
     assert summary("on")["eval"]["before"] == summary()["curves"]["eval/reward"]["8"] > 0.6
 
 
+def test_a_collapse_without_evaluations_leaves_the_checkpoint_before_it(train):
+    write("mine.py", CODE + TURNS_BAD)
+    train("env=mine.py:Turns", "trainer.lr=1e-2", "trainer.steps=60", "eval.tasks=0", "checkpoint.every=4")
+    assert summary()["status"] == "collapsed" and len(list(Path("run/checkpoints").glob("step-*"))) == 2
+
+
+@pytest.mark.parametrize("reward", [1, 0])
+def test_a_stretch_of_alike_or_hard_tasks_is_no_collapse(reward):
+    held_out = [[(task % 2, False, str(task))] for task in range(20)]
+    history = history_of(*[held_out] * 11)
+    history.config = CONFIG | {"trainer": {"loss": "ppo", "type": "distill"}, "reward": {}}
+    for step in range(1, 11):
+        value = 1 if step < 6 else reward
+        history.steps.append({"step": step, "reward/mean": value, "groups/usable": float(step < 6)})
+        history.add(
+            {"step": step, "split": "train", "env": "a", "task_id": task, "reward": value, "fate": "trained"}
+            | {"correct": None, "parts": {}, "ending": "", "extracted": "", "response": "no" if step > 5 else str(task)}
+            for task in range(4)
+        )
+    assert judge(history)["outcome"] == "unchanged"
+
+
 def test_a_run_can_go_back_from_a_collapse_with_a_lower_rate(train):
     done = train("trainer.lr=0.5", "stop.on_collapse=rewind", "eval.every=2")
     assert (done.status, summary()["verdict"]["outcome"]) == (0, "improved"), done.out

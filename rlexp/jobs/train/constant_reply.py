@@ -8,7 +8,6 @@ from statistics import fmean
 from typing import Any
 
 from rlexp.config.tree import Tree
-from rlexp.core.errors import Fault, UserError
 from rlexp.core.waiting import gather
 from rlexp.plan.facts import score_reply
 from rlexp.plan.plan import Plan
@@ -36,7 +35,7 @@ async def measure_constant(plan: Plan, opened: dict[str, OpenSource], history: H
     tasks = [task for task in plan.evaluations[0].tasks if (spec.name, task.id) in history.last]
     earned = {}
     seconds = max(LEAST_SECONDS, TIME_SHARE * sum(step["time/step"] for step in history.steps))
-    with suppress(TimeoutError, Fault, UserError):  # the verdict then falls back on what the logs show, and says so
+    with suppress(Exception):  # it must not fail a finished run: the verdict then gives what the logs show, and says so
         references = map(spec.env.reference, islice(plan.tasks.to_look_at(spec).epoch(0), REFERENCES))
         known = Counter(text for text in references if isinstance(text, str))
         own = Counter(reply.text for reply in last if reply.is_whole and not reply.cut_off)

@@ -198,12 +198,12 @@ class Loop:
         """Those of the last step are left to the verdict."""
         if self.recorder.progress.step == self.options.trainer.steps:
             return
-        found = {finding["kind"]: finding for finding in self.recorder.findings}
-        if "collapse" in found and self.options.stops_on_collapse:
+        if self.recorder.has_collapsed and self.options.stops_on_collapse:
             self.recorder.metrics(await self.evaluate(), own_line=False)
-            raise Collapsed(f"Stopped at step {self.recorder.progress.step}, as the model has collapsed.")
+            if self.recorder.has_collapsed:  # by the held-out tasks too
+                raise Collapsed(f"Stopped at step {self.recorder.progress.step}, as the model has collapsed.")
         if not is_over:
-            self._once.warn_of({kind: describe_finding(finding) for kind, finding in found.items()})
+            self._once.warn_of({finding["kind"]: describe_finding(finding) for finding in self.recorder.findings})
 
     async def _update(self, batch: Batch) -> Outcome:
         trainer = self.options.trainer

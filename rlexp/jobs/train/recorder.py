@@ -112,6 +112,10 @@ class Recorder:
     def findings(self) -> list[dict[str, Any]]:
         return self.summary.verdict["findings"] if self.summary.verdict else []
 
+    @property
+    def has_collapsed(self) -> bool:
+        return any(finding["kind"] == "collapse" for finding in self.findings)
+
     def best_step(self) -> int | None:
         """Of the saved steps and this one."""
         metric = self._run.best_metric
@@ -121,7 +125,8 @@ class Recorder:
         self.progress.sources = sources
         self.progress.logs = self.folder.log_lengths()
         await checkpoints.save(self.path, self.progress, learner.save)
-        keep = self._run.checkpoint.keep
+        # Collapsed weights must not take the place of the last sound ones.
+        keep = "all" if self.has_collapsed and self._run.stop.on_collapse == "stop" else self._run.checkpoint.keep
         start = self.summary.start if self._run.stop.on_collapse == "rewind" else None
         await checkpoints.prune(self.path, None if keep == "all" else keep, self.best_step(), learner.forget, start)
 

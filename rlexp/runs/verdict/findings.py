@@ -103,9 +103,9 @@ def _collapse(history: History, hack: Finding | None) -> Finding | None:
     peak = max(fmean(values[place : place + LATEST_STEPS]) for place in range(len(values) - LATEST_STEPS + 1))
     kinds = list(map(_degeneration, later))
     # A reply that is the same for all tasks may be a way station, or even the solution, if it earns more.
-    is_broken = (
-        all(kinds) and not _degeneration(first) and (now <= start + RUINED * (peak - start) or kinds[-1] == "empty")
-    )
+    floor = min(0, *values)
+    is_ruined = now <= start + RUINED * (peak - start) and now - floor <= (peak - floor) / 2
+    is_broken = all(kinds) and not _degeneration(first) and (is_ruined or kinds[-1] == "empty")
     if is_broken and (kinds[-1] == "empty" or not hack):
         name = metric.removeprefix("reward/parts/") + " part" if "parts" in metric else "reward"
         evidence = (
@@ -115,6 +115,8 @@ def _collapse(history: History, hack: Finding | None) -> Finding | None:
     elif _has_crashed(history):
         evidence = f"The training reward has been near {now:.3f} for {CRASH_STEPS} steps, after {peak:.3f} at its best."
     else:
+        return None
+    if _holds_up(history):
         return None
     if hack or Trend.of(history, "reward/mean").sign > 0 or (kinds[-1] == "empty" and now > start):
         advice = "The reward pays for that, so make it ask for an answer."
@@ -126,8 +128,16 @@ def _collapse(history: History, hack: Finding | None) -> Finding | None:
         kept = shlex.join([f"fork={history.run}:{step}", *overrides])
         advice += f" The best weights are kept, in checkpoints/best at step {step}. To go on from there: rlexp {kept}"
     else:
-        advice += " No evaluated step was better than the start."
+        advice += " No saved step is known to be better than the start."
     return Finding(kind="collapse", evidence=evidence, advice=advice, overrides=overrides, samples=_samples(later[-1]))
+
+
+def _holds_up(history: History) -> bool:
+    """A few steps may just have drawn hard or alike tasks. The held-out tasks then show nothing wrong."""
+    if not _is_up_to_date(history) or _degeneration(list(change.replies(history.last))):
+        return False
+    changes = (change.between(one, history.last, history) for one in history.evaluations.values())
+    return not any(one and one.fell for one in changes)
 
 
 def _has_crashed(history: History) -> bool:
@@ -138,9 +148,8 @@ def _has_crashed(history: History) -> bool:
     if len(earlier) < LATEST_STEPS or fmean(step["groups/usable"] for step in late) > LITTLE_SIGNAL:
         return False
     floor = min(0, *(step["reward/mean"] for step in steps))
-    peak = max(fmean(earlier[place : place + LATEST_STEPS]) for place in range(len(earlier) - LATEST_STEPS + 1))
     had_signal = fmean(step["groups/usable"] for step in steps[:LATEST_STEPS]) > 3 * LITTLE_SIGNAL
-    return had_signal and max(step["reward/mean"] for step in late) - floor < RUINED * (peak - floor)
+    return had_signal and max(step["reward/mean"] for step in late) - floor < RUINED * (fmean(earlier) - floor)
 
 
 def step_to_return_to(history: History) -> int:
