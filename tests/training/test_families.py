@@ -92,7 +92,7 @@ def test_qlora_trains_fp32_adapters_on_4_bits_and_exports_the_model_that_it_trai
     assert_is_the_learners_model("final", learner)
     Path("saved").mkdir()
     asyncio.run(learner.save(Path("saved")))
-    export.export_checkpoint(learner._job, Path("saved"), Path("later"))
+    export.export_checkpoint(learner._job, Path("saved"), Path("later"), as_adapter=False)
     torch.testing.assert_close(tensors_of("later"), tensors_of("final"))
 
 
