@@ -407,7 +407,8 @@ def test_the_page_states_its_result_links_its_runs_and_can_be_read_on_a_phone(co
         run.with_name("report.html").write_text("<title>a run</title>")
     compare(sweep)
     page = visit(Path("out/compare.html"), viewport={"width": 390, "height": 800})
-    assert "B trainer.lr=0.2 is higher" in page.inner_text("#result") and "The model is " in page.inner_text("body")
+    assert "B trainer.lr=0.2 cannot be told from it: +0.500 [-0.150, +1.150]" in page.inner_text("#result")
+    assert "The model is " in page.inner_text("body")
     columns = page.locator("tr", has_text="95% over tasks").first.locator("th").all_inner_texts()
     assert len(set(columns)) == len(columns)
     size = "text => parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a"

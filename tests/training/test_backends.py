@@ -70,7 +70,7 @@ def test_a_remote_update_is_that_of_trl(tiny, plain, loss):
 
 
 def test_a_run_trains_resumes_prunes_and_closes(rlexp, toy, plain):
-    job = [*toy, *plain, "sampler.max_tokens=2", "trainer.steps=1", "eval.tasks=2"]
+    job = [*toy, *plain, "sampler.max_tokens=2", "trainer.steps=1", "eval.tasks=2", "checkpoint.best=false"]
     assert (rlexp(*job).status, rlexp("resume=run", "trainer.steps=2").status) == (0, 0)
     assert calls() == ["open", "close", "open", "forget", "close"] and summary()["episodes"]["trained"]
     assert all(line["logprob_gap/max"] < 1e-4 for line in lines("run/metrics.jsonl"))

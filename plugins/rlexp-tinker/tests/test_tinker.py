@@ -85,7 +85,7 @@ def test_updates_are_those_of_trl_in_spite_of_retries(tiny, server, overrides, l
 
 def test_a_run_trains_resumes_prunes_and_leaves_only_its_checkpoints(rlexp, toy, server, overrides):
     server.faults.update(asample=[500], delete=[503])
-    assert rlexp(*toy, *overrides, *SHORT, "trainer.steps=1").status == 0
+    assert rlexp(*toy, *overrides, *SHORT, "trainer.steps=1", "checkpoint.best=false").status == 0
     first = states_in("run")
     assert rlexp("resume=run", "trainer.steps=2").status == 0
     assert server.stored.keys() == states_in("run") and not first & server.stored.keys()
