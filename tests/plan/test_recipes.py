@@ -86,7 +86,7 @@ def test_a_published_recipe_trains_two_steps_when_shrunk(rlexp, tmp_path, bubble
         own = [f"env.path={tasks[0].parent}", "env.image=host", "sandbox=bubblewrap"]
     model = make_model(tmp_path / "model", max_position_embeddings=4096)
     small = ["sampler.max_tokens=4", "eval.max_tokens=4", "backend.gpus=0", "runtime.type=local", "runtime.workers=0"]
-    small += ["sampler.tensor_parallel=1", "sampler.gpu_memory=null"]
+    small += ["sampler.tensor_parallel=1", "sampler.gpu_memory=null", "backend.sequence_parallel=1"]
     done = rlexp(f"experiment={name}", f"model.name={model}", "trainer.steps=2", *SHRUNK, *small, *own)
     assert (done.status, summary()["steps"], summary()["episodes"].get("error")) == (0, 2, None), done.err
 
