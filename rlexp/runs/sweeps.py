@@ -22,6 +22,8 @@ class SweepJob:
     subdir: str = ""
     # What Optuna chose for it.
     params: dict[str, Any] = field(default_factory=dict)
+    # The rung of successive halving that it trains up to. None if it is never stopped early.
+    rung: int | None = None
 
 
 @dataclass(kw_only=True)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from helpers import RLEXP, data, descendants, lines, running, summary, wait_for
 
+from rlexp.launch.sweep.halving import promoted
 from rlexp.launch.sweep.optuna_search import OptunaSearch
 from rlexp.launch.sweep.seed_search import SeedSearch, evidence
 from rlexp.launch.sweep.trials import Halves, Trial, halves
@@ -97,6 +98,26 @@ def test_a_small_space_is_gone_through_once(space, values):
     assert sorted(trial.params["x"] for trial in trials) == sorted(values)
 
 
+@pytest.mark.parametrize("count", [3, 4, 8, 10, 20, 100])
+def test_halving_finds_the_best_in_half_the_steps_whatever_the_order(count):
+    for values in (range(count), range(count, 0, -1), [0] * count):
+        rungs = [1] * count
+
+        def trials(values=values, rungs=rungs):
+            return [
+                Trial(
+                    number=n, varied=[], state=("pruned", "finished")[own > 2], evaluations={}, at_rungs=[value] * own
+                )
+                for n, (value, own) in enumerate(zip(values, rungs, strict=True))
+            ]
+
+        while going_on := promoted(trials()):
+            for trial in going_on:
+                rungs[trial.number] += 1
+        assert rungs[list(values).index(max(values))] == 3
+        assert sum((1, 3, 6)[own - 1] for own in rungs) <= 6 * count / 2
+
+
 def killed_and_resumed(job, is_time):
     with subprocess.Popen([*RLEXP, "-m", "hydra/sweeper=optuna", *job, "output_dir=sweep"]) as process:
         wait_for(is_time, 3000, of=process)
@@ -117,7 +138,7 @@ def test_a_search_prunes_and_outlives_a_kill(toy, rlexp):
     found = killed_and_resumed([*job, "hydra.sweeper.n_trials=5"], Path("sweep/1/metrics.jsonl").exists)
     runs = [summary(f"sweep/{number}") for number in range(5)]
     assert {run["status"] for run in runs} == {"done", "pruned"} and runs[1]["resumes"]
-    assert found["steps"] == sum(run["steps"] for run in runs) < 5 * 12
+    assert found["steps"] == sum(run["steps"] for run in runs) == 3 * 2 + 6 + 12
     choosing, scoring = halves(Path(f"sweep/{found['best']}"))[12]
     assert (len(choosing) + len(scoring), choosing.keys() & scoring.keys()) == (64, set())
     assert found["score"]["mean"] == pytest.approx(np.mean(list(scoring.values())))
@@ -147,5 +168,6 @@ def test_a_search_finds_a_rate_for_routing_in_half_the_steps(smol, rlexp):
     assert rlexp(*job, "output_dir=derived").status == 0
     steps = len(lines("derived/metrics.jsonl"))
     derived = np.mean(list(halves(Path("derived"))[steps].scoring.values()))
+    print(found, derived)
     assert found["steps"] <= 8 * steps / 2
     assert found["score"]["high"] >= derived

@@ -15,9 +15,6 @@ class Ending(NamedTuple):
 class Observer:
     """A search, or a caller in Python. It sees no step of a warm start."""
 
-    def wants_evaluation(self, step: int) -> bool:
-        return False
-
     async def after_step(self, step: int, metrics: dict[str, float]) -> Ending | None:
         return None
 

@@ -291,8 +291,7 @@ class Loop:
 
     @property
     def _evaluation_is_due(self) -> bool:
-        is_wanted = self.observer.wants_evaluation(self.recorder.progress.step)
-        return not self.goal and (is_wanted or self._due(self.options.eval_every))
+        return not self.goal and self._due(self.options.eval_every)
 
     def _due(self, every: int) -> bool:
         step = self.recorder.progress.step

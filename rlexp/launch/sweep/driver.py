@@ -122,15 +122,17 @@ def _run(path: Path, sweep: Sweep, first: Settings, queue: Tree | None) -> None:
         compare([str(path), f"output_dir={quoted(str(path / 'compare'))}"])
 
 
-def _more_jobs(path: Path, sweep: Sweep) -> range:
-    """The numbers of those that a search adds."""
+def _more_jobs(path: Path, sweep: Sweep) -> Sequence[int]:
+    """The numbers of those that a search adds, or else of those that it lets go on."""
+    if not sweep.search:
+        return []
     count = len(sweep.jobs)
-    if sweep.search:
-        search.add_jobs(sweep, search.search_of(sweep).propose(search.trials_of(path, sweep)))
-        for folder in sweep.folders(path)[count:]:
-            check_free(folder)
-        sweep.write(path)
-    return range(count, len(sweep.jobs))
+    search.add_jobs(sweep, search.search_of(sweep).propose(search.trials_of(path, sweep)))
+    for folder in sweep.folders(path)[count:]:
+        check_free(folder)
+    numbers = range(count, len(sweep.jobs)) or search.promote(path, sweep)
+    sweep.write(path)
+    return numbers
 
 
 def _launch(path: Path, sweep: Sweep, numbers: Sequence[int], tracked: list[str], queue: Tree | None) -> dict[int, str]:

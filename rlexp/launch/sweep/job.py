@@ -7,7 +7,7 @@ from pathlib import Path
 from rlexp.jobs import run
 from rlexp.jobs.stopping import PLEASE_STOP
 from rlexp.launch.sweep.driver import job_subject
-from rlexp.launch.sweep.optuna_search import Halving
+from rlexp.launch.sweep.halving import Halving
 from rlexp.plan.resume import start_or_resume
 from rlexp.runs.summary import Summary
 from rlexp.runs.sweeps import Sweep
@@ -20,9 +20,8 @@ def run_job(path: Path, number: int) -> None:
     settings = start_or_resume(subject.config, subject.folder)
     store = subject.folder / "mlflow.db" if sweep.submitit is not None else subject.store
     summary = Summary(id=subject.id, name=subject.name, sweep=sweep.id, mlflow_store=str(store))
-    others = [folder for folder in sweep.folders(path) if folder != subject.folder]
-    prunes = sweep.search and sweep.search["options"].get("prune")
-    run.run_job(settings, summary, Halving(subject.folder, others) if prunes else None)
+    rung = sweep.jobs[number].rung
+    run.run_job(settings, summary, None if rung is None else Halving(subject.folder, rung))
 
 
 def _stop_with_the_sweep() -> None:

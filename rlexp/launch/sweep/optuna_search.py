@@ -1,10 +1,9 @@
-"""`hydra/sweeper=optuna`. Optuna proposes the trials, and successive halving stops those that are losing."""
+"""`hydra/sweeper=optuna`. Optuna proposes the trials."""
 
 import math
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,16 +15,10 @@ from hydra.utils import instantiate
 from rlexp.config.grammar import explained, parse, swept
 from rlexp.core import files
 from rlexp.core.errors import UserError
-from rlexp.jobs.train.endings import Ending, Observer
-from rlexp.launch.sweep.trials import Proposal, Trial, halves
+from rlexp.launch.sweep.trials import Proposal, Trial
 from rlexp.plan.sweep_options import MAX_JOBS, Optuna
-from rlexp.runs.folder import read_config
 from rlexp.runs.stats import estimate
-from rlexp.runs.summary import Summary
 
-# After these shares of its steps, a trial goes on only if it is among the best of every so many.
-RUNGS = (1 / 6, 1 / 2)
-KEPT_OF = 3
 # A space that gives no new point in so many draws has been gone through.
 DRAWS = 50
 DIGITS = 3
@@ -136,40 +129,3 @@ class OptunaSearch:
         if pruned:
             words += f"\n{pruned} of {len(trials)} trials were stopped early, and all took {steps} steps."
         return {"best": best.number, "overrides": list(best.varied), "score": asdict(score), "steps": steps}, words
-
-
-@dataclass(frozen=True)
-class Halving(Observer):
-    """In a trial's own process. It reads the others' logs, so trials need not wait for each other."""
-
-    own: Path
-    others: Sequence[Path]
-
-    @cached_property
-    def _rungs(self) -> list[int]:
-        return _rungs_of(self.own)
-
-    def wants_evaluation(self, step: int) -> bool:
-        return step in self._rungs
-
-    async def after_step(self, step: int, metrics: dict[str, float]) -> Ending | None:
-        if step not in (rungs := self._rungs) or (own := _value_at(self.own, rungs.index(step))) is None:
-            return None
-        rivals = [value for other in self.others if (value := _value_at(other, rungs.index(step))) is not None]
-        ahead = sum(value > own for value in rivals)
-        if ahead < max(1, (len(rivals) + 1) // KEPT_OF):
-            return None
-        return Ending("pruned", f"At {own:.3f} on the tasks that choose, it is behind {ahead} of {len(rivals)} trials.")
-
-
-def _rungs_of(run: Path) -> list[int]:
-    start = Summary.read(run).start
-    steps = read_config(run)["trainer"]["steps"]
-    return [start + math.ceil(share * (steps - start)) for share in RUNGS]
-
-
-def _value_at(run: Path, rung: int) -> float | None:
-    if not (evaluations := halves(run)):
-        return None
-    found = evaluations.get(_rungs_of(run)[rung])
-    return fmean(found.choosing.values()) if found else None

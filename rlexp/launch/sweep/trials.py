@@ -40,6 +40,8 @@ class Trial:
     params: Mapping[str, Any] = field(default_factory=dict)
     # That it has trained.
     steps: int = 0
+    # Its value at each rung of successive halving that it has reached.
+    at_rungs: Sequence[float] = ()
 
     @property
     def last(self) -> Halves:
