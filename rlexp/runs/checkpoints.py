@@ -101,6 +101,15 @@ async def prune(run: Path, keep: int | None, best_step: int | None, forget: Writ
     for folder in saved:
         if folder not in kept and step_of(folder) not in (best_step, start):
             _discard(folder)
+    await _delete_discarded(run, forget)
+
+
+async def delete_all(run: Path, forget: Writer) -> None:
+    rewind(run, -1)
+    await _delete_discarded(run, forget)
+
+
+async def _delete_discarded(run: Path, forget: Writer) -> None:
     for leftover in run.glob("checkpoints/.step-*"):
         try:
             await forget(leftover)

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -174,6 +175,22 @@ def test_a_control_shows_what_is_beyond_shuffled_rewards(train, rlexp):
     )
     assert run.data.tags["verdict.outcome"] == "improved" and "beyond that" in run.data.tags["mlflow.note.content"]
     assert rlexp("resume=run").out.count("step ") == done.out.splitlines()[-2].count("step ")  # only the verdict
+
+
+def test_the_control_of_a_fork_outlives_its_parent_and_leaves_no_weights(train, rlexp, monkeypatch):
+    train("trainer.steps=2", "eval.every=0")
+    monkeypatch.setattr("rlexp.jobs.train.control.gc.collect", lambda: shutil.rmtree("run/checkpoints", True))
+    done = rlexp("fork=run", "trainer.steps=6", "control=true", "checkpoint.every=1", "output_dir=fork")
+    assert done.status == 0, done.err
+    assert summary("fork/control")["eval"]["before"] == summary("run")["eval"]["after"]
+    assert "beyond_control" in summary("fork")["verdict"]
+    assert not list(Path("fork/control").rglob("*.safetensors"))
+
+
+def test_a_fault_in_a_rule_does_not_end_the_run(train, monkeypatch):
+    monkeypatch.setattr("rlexp.jobs.train.recorder.judge", lambda history: 1 / 0)
+    done = train("trainer.steps=2")
+    assert (done.status, summary()["status"], done.err.count("There is no verdict")) == (0, "done", 1)
 
 
 def test_the_best_constant_reply_is_measured_and_an_old_run_is_judged_too(rlexp, tiny):

@@ -16,7 +16,7 @@ from rlexp.core.secrets import redact
 from rlexp.jobs.stopping import Interrupted
 from rlexp.jobs.train.assembly import assemble
 from rlexp.jobs.train.constant_reply import measure_constant
-from rlexp.jobs.train.control import Control
+from rlexp.jobs.train.control import run_control
 from rlexp.jobs.train.endings import Observer
 from rlexp.jobs.train.loop import Collapsed, Loop, NextStage, NoSignal
 from rlexp.jobs.train.state import RunState, take_up
@@ -29,7 +29,7 @@ from rlexp.plan.settings import Settings
 from rlexp.plan.siblings import Siblings
 from rlexp.rollout.opening import open_sources
 from rlexp.runs import checkpoints
-from rlexp.runs.folder import RunFolder, read_config
+from rlexp.runs.folder import RunFolder
 from rlexp.runs.summary import Summary
 from rlexp.runs.trackers.background import TRACKERS
 from rlexp.runs.verdict.findings import step_to_return_to
@@ -64,28 +64,11 @@ async def train(settings: Settings, summary: Summary | None = None, observer: Ob
         return None
     path = state.folder.path
     if settings.run.control and state.summary.status == "done" and not has_control(path):
-        await _run_control(settings, state)
+        await run_control(settings, path, state.summary, _run_to_its_end)
     if state.summary.verdict:
         print(as_text(state.summary.verdict))
     print(f"Done. {_remarks(state.summary)}See {path / 'report.html'}")
     return path
-
-
-async def _run_control(settings: Settings, state: RunState) -> None:
-    assert state.folder
-    gc.collect()
-    print("Now the control: the same run, on shuffled rewards.", flush=True)
-    with closing(RunFolder(state.folder.path, new=False)) as folder:
-        folder.write_config(read_config(folder.path) | {"control": True})
-        control = Control(folder, state.summary)
-        try:
-            await _run_to_its_end(control.settings(), None, control)
-        except NoSignal as stop:
-            log.warning("The control ended early. %s", stop)
-        except Fault as fault:
-            fault.add_note(f"That was the control. {state.hint}")
-            raise
-        control.finish(settings)
 
 
 async def _run_to_its_end(
@@ -129,7 +112,7 @@ async def _run_to_its_end(
 
 
 def _say_verdict(state: RunState) -> None:
-    if state.summary.verdict and state.progress.step and not (state.warm_start or isinstance(state.observer, Control)):
+    if state.summary.verdict and state.progress.step and state.gives_verdict:
         print(as_text(state.summary.verdict), flush=True)
 
 
@@ -272,7 +255,7 @@ async def _run(loop: Loop, state: RunState, obstacle: str, constant: Callable[[H
                 await loop.checkpoint()
                 raise WarmStartDue
             ending = await loop.run()
-        if ending.status == "done" and not (state.warm_start or isinstance(state.observer, Control)):
+        if ending.status == "done" and state.gives_verdict:
             with suppress(Interrupted):  # the run itself is complete
                 recorder.summary.constant = await state.stop.or_finish(constant(recorder.history))
         recorder.close(*ending)
@@ -292,6 +275,9 @@ async def _run(loop: Loop, state: RunState, obstacle: str, constant: Callable[[H
         with suppress(OSError):  # as on a full disk
             recorder.close("failed", describe(error))
         raise
+    finally:
+        if state.observer.discards_weights and has_control(recorder.path.parent):
+            await checkpoints.delete_all(recorder.path, loop.learner.forget)
     if ending.reason:
         print(f"Stopped at step {recorder.progress.step}. {ending.reason}")
 

@@ -160,6 +160,8 @@ class Loop:
             await self.learner.export(folder)
             trained_on.write(folder, trained_on.of_run(self.recorder.path))
 
+        if self.observer.discards_weights:
+            return
         async with self._deadline("Saving the model"):
             await write_folder(self.recorder.path / "model", write)
 

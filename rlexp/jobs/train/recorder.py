@@ -2,20 +2,22 @@
 
 import logging
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from rlexp.core.errors import describe
 from rlexp.core.models import Learner
 from rlexp.core.records import Group
 from rlexp.core.secrets import redact
+from rlexp.core.warnings import Once
 from rlexp.plan.describe import chosen
 from rlexp.plan.paths import own_sources
 from rlexp.plan.settings import Settings
 from rlexp.rollout.metrics import episodes_of
 from rlexp.runs import checkpoints, provenance
 from rlexp.runs.checkpoints import Progress
-from rlexp.runs.folder import METRICS, RunFolder
+from rlexp.runs.folder import METRICS, RunFolder, read_config
 from rlexp.runs.report import write_report
 from rlexp.runs.summary import RunStatus, Summary, store_for
 from rlexp.runs.trackers.background import Trackers
@@ -26,10 +28,19 @@ from rlexp.runs.verdict.history import History
 log = logging.getLogger(__name__)
 
 
-def tags_of(settings: Settings, summary: Summary) -> dict[str, str]:
+def subject_of(settings: Settings, summary: Summary, run: Path, step: int) -> Subject:
     usual = {"env": settings.name, "model": settings.model.name, "trainer": settings.tree["trainer"]["type"]}
     known = {"commit": summary.git_commit, "parent": summary.parent and summary.parent["id"]}
-    return usual | {name: str(value) for name, value in known.items() if value} | settings.run.tags
+    return Subject(
+        id=summary.id,
+        name=summary.name,
+        folder=run,
+        config=read_config(run),
+        store=Path(summary.mlflow_store),
+        sweep=summary.sweep,
+        step=step,
+        tags=usual | {name: str(value) for name, value in known.items() if value} | settings.run.tags,
+    )
 
 
 class Recorder:
@@ -42,6 +53,7 @@ class Recorder:
         self.progress = progress
         self._run = settings.run
         self._roles = settings.trainer.roles
+        self._once = Once()
         self._meters = settings.models.meters
         settings.models.take_up(summary.usage)
         if resumed:
@@ -59,17 +71,8 @@ class Recorder:
         self.history = History.read(folder.path)
         self.history.control = {}  # it ends where the run did
         folder.keep_warnings()
-        subject = Subject(
-            id=summary.id,
-            name=summary.name,
-            folder=folder.path,
-            config=config,
-            store=Path(summary.mlflow_store),
-            sweep=summary.sweep,
-            step=progress.step,
-            tags=tags_of(settings, summary),
-            history=self._history() if resumed else None,
-        )
+        subject = subject_of(settings, summary, folder.path, progress.step)
+        subject = replace(subject, history=self._history() if resumed else None)
         self._trackers = Trackers([] if summary.awaits_warm_start else settings.run.tracker, subject)
 
     def _history(self) -> list[tuple[int, dict[str, float]]]:
@@ -127,7 +130,7 @@ class Recorder:
         await checkpoints.save(self.path, self.progress, learner.save)
         # Collapsed weights must not take the place of the last sound ones.
         keep = "all" if self.has_collapsed and self._run.stop.on_collapse == "stop" else self._run.checkpoint.keep
-        start = self.summary.start if self._run.stop.on_collapse == "rewind" else None
+        start = self.summary.start if self._run.control or self._run.stop.on_collapse == "rewind" else None
         await checkpoints.prune(self.path, None if keep == "all" else keep, self.best_step(), learner.forget, start)
 
     def close(self, status: RunStatus, reason: str = "") -> None:
@@ -145,5 +148,9 @@ class Recorder:
         self.summary.usage = {name: asdict(usage) for name, usage in self._meters.items()}
         self.history.constant = self.summary.constant
         self.history.best_step = self.best_step()
-        self.summary.verdict = judge(self.history)
+        try:
+            self.summary.verdict = judge(self.history)
+        except Exception as error:  # a fault in a rule must not cost the training
+            self.summary.verdict = None
+            self._once.warn("verdict", f"There is no verdict, and no watch for a collapse. {describe(error)}")
         self.summary.write(self.path, self.progress)

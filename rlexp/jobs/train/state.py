@@ -40,6 +40,11 @@ class RunState:
         return bool(self.fork) or not self.checkpoint
 
     @property
+    def gives_verdict(self) -> bool:
+        """A warm start and a control are part of another run's."""
+        return not (self.warm_start or self.observer.discards_weights)
+
+    @property
     def is_saved(self) -> bool:
         return bool(self.folder and (self.folder.path / "checkpoints").exists())
 

@@ -123,7 +123,8 @@ def _collapse(history: History, hack: Finding | None) -> Finding | None:
         overrides = hack.overrides if hack else []
     else:
         advice = "Too high a rate is the usual cause."
-        overrides = [_rate(history, REWIND_RATE)]
+        is_sudden = len(history.steps) <= PATIENCE  # the rate was then far too high
+        overrides = [_rate(history, REWIND_RATE ** (1 + is_sudden))]
     if (step := step_to_return_to(history)) > history.start:
         kept = shlex.join([f"fork={history.run}:{step}", *overrides])
         advice += f" The best weights are kept, in checkpoints/best at step {step}. To go on from there: rlexp {kept}"
