@@ -171,9 +171,11 @@ def find_run(named: str | None) -> Path:
             run for run in runs if not (run.name in (WARM_FOLDER, CONTROL) and (run.parent / "summary.json").exists())
         ]  # its run's page shows it
         if not runs:
-            raise UserError("There is no run in outputs/. Name its folder: rlexp view RUN.")
+            raise UserError("There is no run in outputs/. Add the folder of one to the command.")
         return max(runs, key=header.last_written)
     run = Path(os.path.expanduser(named))
+    if not run.exists():
+        raise UserError(f"{run} does not exist. Name the folder of a run.")
     run = run.parent if run.is_file() else run
     if (run / "sweep.json").exists():
         raise UserError(f"{run} is a sweep. Run `rlexp compare {run}`, or view one job: `rlexp view {run / '0'}`.")

@@ -4,55 +4,61 @@ The model sees the tree's new tokens as one flat sequence. Queries are cut into 
 block gathers only the keys on its own paths. So memory grows with tokens × depth, not with tokens².
 """
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+import sys
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
-NAME = "rlexp_tree"
+from rlexp.models.tree import Branch, Tables, shared_length
+
+# By the implementation that plain rows go on using.
+NAMES = {"sdpa": "rlexp_tree", "eager": "rlexp_tree_own"}
 MIN_BLOCK = 48
 # Blocks are longer in a deep tree, so that a key is gathered about this many times at most.
 BLOCKS_PER_PATH = 8
 
 
-@dataclass(frozen=True)
-class Branch:
-    """A path from the root, as slots of keys, and the tokens at its end that are to be computed."""
+class Scores(NamedTuple):
+    """How a layer scores its keys."""
 
-    path: np.ndarray
-    tokens: list[int]
+    scale: float | None
+    # It counts the query's own token.
+    window: int | None = None
+    cap: float | None = None
+    # For each head, the score of a key that has no value.
+    sinks: Tensor | None = None
 
-    @property
-    def depths(self) -> np.ndarray:
-        """Of its new tokens."""
-        return np.arange(len(self.path) - len(self.tokens), len(self.path))
+    def bias(self, distances: Tensor, dtype: torch.dtype) -> Tensor:
+        """From how far back each key lies. One that is no ancestor has a negative distance."""
+        hidden = (distances < 0) | (distances >= self.window) if self.window else distances < 0
+        return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
-class KeyValueStore:
-    """Each layer's keys and values by slot. It grows as slots are used."""
-
-    def __init__(self) -> None:
-        self._layers: dict[tuple[int, int], Tensor] = {}
-
-    def write(self, name: tuple[int, int], plan: "AttentionPlan", states: Tensor) -> Tensor:
-        held = self._layers.get(name, states[:0])
-        if len(held) < plan.capacity:
-            grown = states.new_empty((max(plan.capacity, len(held) * 3 // 2, 512), *states.shape[1:]))
-            grown[: len(held)] = held
-            held = self._layers[name] = grown
-        return held.index_copy_(0, plan.slots, states)
+def weigh(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scores: Scores) -> Tensor:
+    """All are (blocks, key heads, tokens, size). Heads that share keys are further queries, next to each other."""
+    if scores.cap is None and scores.sinks is None:
+        return nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=bias, scale=scores.scale)
+    logits = query @ key.mT * (scores.scale or query.size(-1) ** -0.5)
+    if scores.cap:
+        logits = (logits / scores.cap).tanh() * scores.cap
+    logits = (logits + bias).float()
+    if scores.sinks is not None:
+        sinks = scores.sinks.float().view(key.size(1), -1, 1)
+        logits = torch.cat([logits, sinks.repeat(len(query), 1, query.size(2) // sinks.size(1), 1)], -1)
+    return logits.softmax(-1)[..., : key.size(2)].to(value.dtype) @ value
 
 
 class AttentionPlan:
     """How one forward pass lays out its branches. Without a store, slot i must be the i-th new token."""
 
-    def __init__(self, branches: list[Branch], device: torch.device, store: KeyValueStore | None) -> None:
+    def __init__(self, branches: list[Branch], device: torch.device, store: Tables | None) -> None:
         def tensor(values: Any) -> Tensor:
             return torch.as_tensor(np.asarray(values), device=device)
 
@@ -63,60 +69,53 @@ class AttentionPlan:
         self.batches = []
         # Of a key and of a value, in the layers that have run.
         self.head_sizes: set[tuple[int, int]] = set()
+        self.windows: set[int | None] = set()
+        self.reshapes_scores = False
         places = []
         start = 0
         for blocks in _by_length(_blocks(branches)):
-            queries, keys, visible, real = _layout(blocks)
-            self.batches.append(_Batch(tensor(queries), tensor(keys), tensor(visible)))
+            queries, keys, distances, real = _layout(blocks)
+            self.batches.append(_Batch(tensor(queries), tensor(keys), tensor(distances)))
             places.append((queries[real], start + np.flatnonzero(real)))
             start += queries.size
         tokens, rows = map(np.concatenate, zip(*places, strict=True))
         self._outputs = tensor(rows[np.argsort(tokens)])
 
-    def attend(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        """All three are (tokens, heads, size), and so is the result. No path here is longer than a window."""
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        """All three are (tokens, heads, size), and so is the result."""
         self.head_sizes.add((key.size(2), value.size(2)))
+        self.windows.add(scores.window)
+        self.reshapes_scores |= scores.cap is not None or scores.sinks is not None
         if self.store:
-            key = self.store.write((id(layer), 0), self, key)
-            value = self.store.write((id(layer), 1), self, value)
-        outputs = [batch.attend(query, key, value, scale) for batch in self.batches]
+            key = self.store.write((id(layer), 0), self.slots, key, self.capacity)
+            value = self.store.write((id(layer), 1), self.slots, value, self.capacity)
+        outputs = [batch.attend(query, key, value, scores) for batch in self.batches]
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._outputs)
 
 
 @dataclass
 class _Batch:
-    """Blocks, padded to one size: their queries, their keys, and which query sees which key."""
+    """Blocks, padded to one size: their queries, their keys, and how far back from each query each key lies."""
 
     queries: Tensor
     keys: Tensor
-    visible: Tensor
-    bias: Tensor | None = None
+    distances: Tensor
+    # Each is made once, or every layer would keep a copy for its backward pass.
+    biases: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         blocks, width = self.queries.shape
         kv_heads = key.size(1)
         share = query.size(1) // key.size(1)
-        if self.bias is None:  # made once, or each layer would keep a copy for its backward pass
-            hidden = ~self.visible.repeat_interleave(share, dim=1)[:, None]
-            self.bias = torch.zeros_like(hidden, dtype=value.dtype).masked_fill_(hidden, -torch.inf)
-        # Heads that share keys become extra queries, so that keys are not repeated for them.
+        if (kind := (scores.window, share)) not in self.biases:
+            self.biases[kind] = scores.bias(self.distances, value.dtype).repeat_interleave(share, dim=1)[:, None]
         query = _gather(query, self.queries).unflatten(1, (kv_heads, share)).transpose(2, 3).flatten(2, 3)
-        out = torch.nn.functional.scaled_dot_product_attention(
-            query, _gather(key, self.keys), _gather(value, self.keys), attn_mask=self.bias, scale=scale
-        )
+        out = weigh(query, _gather(key, self.keys), _gather(value, self.keys), self.biases[kind], scores)
         return out.unflatten(2, (width, share)).transpose(1, 2).reshape(blocks * width, kv_heads * share, -1)
 
 
 def _gather(states: Tensor, index: Tensor) -> Tensor:
     return states.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
-
-
-def shared_length(a: np.ndarray, b: np.ndarray) -> int:
-    size = min(len(a), len(b))
-    differs = np.flatnonzero(a[:size] != b[:size])
-    return int(differs[0]) if len(differs) else size
 
 
 @dataclass
@@ -166,34 +165,40 @@ def _by_length(blocks: list[_Block]) -> list[list[_Block]]:
 
 
 def _layout(blocks: list[_Block]) -> tuple[np.ndarray, ...]:
-    """Padded queries and keys, which query sees which key, and which queries are not padding."""
+    """Padded queries and keys, how far back each key lies, and which queries are not padding."""
     counts = np.array([sum(count for _, count in block.pieces) for block in blocks])
     offsets = np.arange(counts.max())
     real = offsets < counts[:, None]
     queries = (np.array([[block.first] for block in blocks]) + offsets) * real
     keys = np.empty((len(blocks), max(len(block.keys) for block in blocks)), dtype=np.int64)
-    visible = np.zeros((*queries.shape, keys.shape[1]), dtype=bool)
+    distances = np.full((*queries.shape, keys.shape[1]), -1, dtype=np.int32)
     for b, block in enumerate(blocks):
         keys[b] = block.keys[0]  # padding must name a slot that was written: a masked NaN is still NaN
         keys[b, : len(block.keys)] = block.keys
         row = 0
         for path, count in block.pieces:
-            causal = np.tri(count, len(path), len(path) - count, dtype=bool)
-            visible[b][row : row + count, np.searchsorted(block.keys, path)] = causal
+            depths = np.arange(len(path), dtype=np.int32)
+            distances[b][row : row + count, np.searchsorted(block.keys, path)] = depths[-count:, None] - depths
             row += count
-        visible[b, row:, 0] = True
-    return queries, keys, visible, real
+        distances[b, row:, 0] = 0
+    return queries, keys, distances, real
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+    plain: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     plan = options.pop("tree_plan", None)
     if plan is None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        return plain(module, query, key, value, attention_mask, **options)
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return plan.attend(module, query, key, value, options.get("scaling"), options.get("sliding_window"))[None], None
+    scores = Scores(*map(options.get, ("scaling", "sliding_window", "softcap", "s_aux")))
+    return plan.attend(module, query, key, value, scores)[None], None
 
 
-AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, sdpa_mask)
+def _eager(module: nn.Module, *args: Any, **options: Any) -> Any:
+    return sys.modules[type(module).__module__].eager_attention_forward(module, *args, **options)
+
+
+for _name, _plain, _mask in (("sdpa", sdpa_attention_forward, sdpa_mask), ("eager", _eager, eager_mask)):
+    AttentionInterface.register(NAMES[_name], partial(_attention, _plain))
+    AttentionMaskInterface.register(NAMES[_name], _mask)

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from rlexp.core.models import Completion, Request
-from rlexp.models.attention import Branch, KeyValueStore
-from rlexp.models.network import Network
+from rlexp.models.network import Cache, Network
+from rlexp.models.scans import ROOT
+from rlexp.models.tree import Branch
 
 PREFILL_TOKENS = 1024
-ROOT = -1
+# Beyond one for each place in the batch, so many states of forks and ended replies are kept.
+SPARE_STATES = 32
 
 
 @dataclass(eq=False)
@@ -59,7 +61,7 @@ class TreeEngine:
         self._network = network
         self._max_batch = max_batch
         self._cache_tokens = cache_tokens
-        self._store = KeyValueStore()
+        self._cache = Cache(cache_tokens)
         self._children: dict[tuple[int, int], int] = {}  # (parent's slot, token) → slot
         self._free: list[int] = []
         self._paths: dict[Sequence, list[int]] = {}
@@ -74,18 +76,24 @@ class TreeEngine:
             self._evict()
         rows: dict[int, int] = {}  # slot → its row in this pass
         branches: list[Branch] = []
-        served = []
-        while waiting and len(rows) < PREFILL_TOKENS and self._fits(waiting[0]):
+        served: list[Sequence] = []
+        self._cache.states.wanted = set()
+        self._cache.states.spent = set()
+        while waiting and self._fits(waiting[0]):
+            if len(rows) >= PREFILL_TOKENS and waiting[0].tokens != served[-1].tokens:
+                break
             served.append(sequence := waiting.popleft())
             self._paths[sequence] = []
             branches += self._extend(sequence, sequence.tokens, rows)
         if not served:
             served = self.running
+            self._cache.states.spent = {path[-1] for path in self._paths.values()}
             for sequence in served:
                 branches += self._extend(sequence, sequence.ids[-1:], rows)
         if not served:
             return [], torch.empty(0), []
-        hidden = self._network.tree(branches, self._store)
+        hidden = self._network.tree(branches, self._cache)
+        self._drop_old_states()
         wanted, index = np.unique([rows[self._paths[sequence][-1]] for sequence in served], return_inverse=True)
         return served, hidden[wanted], index.tolist()
 
@@ -99,12 +107,29 @@ class TreeEngine:
                 self._children[edge] = self._free.pop() if self._free else len(self._children)
                 new += 1
             path.append(self._children[edge])
+        self._cache.states.wanted.add(path[-1])
         if path[-1] in rows:
             return []
         new = max(new, 1)  # hidden states are not kept, so a last token that is cached is run again
+        if self._network.has_scans:
+            new = self._since_last_state(path, new, rows)
         for slot in path[-new:]:
             rows[slot] = len(rows)
         return [Branch(np.array(path), tokens[-new:])]
+
+    def _since_last_state(self, path: list[int], new: int, rows: dict[int, int]) -> int:
+        """Cached tokens after it are run again. Where this path forks, others may too, so a state is kept there."""
+        states = self._cache.states
+        states.wanted.update(path[-new - 1 : -new])
+        while new < len(path) and path[-new - 1] not in rows and path[-new - 1] not in states.rows:
+            new += 1
+        return new
+
+    def _drop_old_states(self) -> None:
+        states = self._cache.states
+        if (excess := len(states.rows) - self._max_batch - SPARE_STATES) > 0:
+            tips = {path[-1] for path in self._paths.values()}
+            states.forget([slot for slot in states.rows if slot not in tips][:excess])
 
     def _fits(self, newcomer: Sequence) -> bool:
         if not self._paths:
@@ -117,7 +142,9 @@ class TreeEngine:
 
     def _evict(self) -> None:
         live = {slot for path in self._paths.values() for slot in path}
-        self._free += [slot for slot in self._children.values() if slot not in live]
+        dead = [slot for slot in self._children.values() if slot not in live]
+        self._cache.forget(dead)
+        self._free += dead
         self._children = {edge: slot for edge, slot in self._children.items() if slot in live}
 
 

@@ -1,5 +1,6 @@
 """A transformers model as the sampler and the learner both run it: a body, then a head."""
 
+import sys
 from functools import cached_property
 from typing import Any
 
@@ -8,12 +9,30 @@ import torch
 from torch import Tensor
 
 from rlexp.core.errors import UserError, describe
-from rlexp.models import attention, cpu, varlen
-from rlexp.models.attention import AttentionPlan, Branch, KeyValueStore
+from rlexp.models import attention, cpu, scans, varlen
+from rlexp.models.attention import AttentionPlan
+from rlexp.models.lanes import LanePlan, Lanes
+from rlexp.models.scans import ScanPlan, StateStore
 from rlexp.models.sequence_parallel import SequenceGroup, SplitPlan
+from rlexp.models.tree import Branch, Tables
 from rlexp.models.varlen import VarlenPlan
 
 _PROBE = [Branch(np.arange(4), [5, 6, 7, 8]), Branch(np.array([0, 1, 4, 5]), [9, 4])]
+
+
+class Cache:
+    """What a sampler keeps between its passes."""
+
+    def __init__(self, tokens: int) -> None:
+        self.keys = Tables()
+        self.lanes = Lanes(tokens)
+        self.states = StateStore()
+
+    def forget(self, slots: list[int]) -> None:
+        """They are about to stand for other tokens."""
+        self.states.forget(slots)
+        for slot in slots:
+            self.lanes.tips.pop(slot, None)
 
 
 class Network:
@@ -32,6 +51,10 @@ class Network:
         self.logit_scale = (getattr(self.config, "logit_scale", None) or 1) / getattr(self.config, "logits_scaling", 1)
         self.logit_cap = getattr(self.config, "final_logit_softcapping", None) or None
         self.linears = cpu.FastLinears(model, wanted=self.device.type == "cpu" and not bf16)
+        self._kinds = set(getattr(self.config, "layer_types", None) or ())
+        self._family = sys.modules[type(model.get_decoder()).__module__]
+        self.has_scans = bool(self._kinds & scans.layer_kinds(self._family))
+        self._probe = AttentionPlan(_PROBE, self.device, None)
         self._check_head()
 
     def autocast(self) -> torch.autocast:
@@ -42,24 +65,27 @@ class Network:
         with self.autocast():
             return self.model.base_model(input_ids=ids, **{"use_cache": False} | options)
 
-    def tree(self, branches: list[Branch], store: KeyValueStore | None = None) -> Tensor:
+    def tree(self, branches: list[Branch], cache: Cache | None = None) -> Tensor:
         """The last hidden state of each new token, in order. Of a tree that ranks share, this rank's slice."""
-        if self.varlen and not store:
+        if cache and cache.lanes.suit(branches):
+            return self._planned(branches, LanePlan(branches, self.device, cache.keys, cache.lanes), cache)
+        if self.varlen and not cache:
             dtype = torch.bfloat16 if self.bf16 else torch.float32
             return self._planned(branches, VarlenPlan(branches, self.device, dtype))
-        return self._planned(branches, AttentionPlan(branches, self.device, store))
+        return self._planned(branches, AttentionPlan(branches, self.device, cache.keys if cache else None), cache)
 
-    def _planned(self, branches: list[Branch], plan: AttentionPlan | VarlenPlan) -> Tensor:
+    def _planned(self, branches: list[Branch], plan: Any, cache: Cache | None = None) -> Tensor:
         ids = torch.tensor([token for branch in branches for token in branch.tokens], device=self.device)
         positions = torch.as_tensor(np.concatenate([branch.depths for branch in branches]), device=self.device)
-        attends: AttentionPlan | VarlenPlan | SplitPlan = plan
         if ranks := self.sequence_group:
-            attends = SplitPlan(plan, ranks, len(ids))
+            plan = SplitPlan(plan, ranks, len(ids))
             ids = ranks.own(ids)
             positions = ranks.own(positions)
+        plans = {"tree_plan": plan}
+        if self.has_scans:
+            plans["scan_plan"] = ScanPlan(branches, self.device, cache.states if cache else None)
         no_mask = torch.empty(0, 0, 0, 0, device=self.device)  # transformers leaves a 4-D mask alone
-        output = self.flat(ids[None], position_ids=positions[None], attention_mask=no_mask, tree_plan=attends)
-        return output.last_hidden_state[0]
+        return self.flat(ids[None], position_ids=positions[None], attention_mask=no_mask, **plans).last_hidden_state[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         with self.autocast():
@@ -84,38 +110,40 @@ class Network:
     @cached_property
     def tree_obstacle(self) -> str | None:
         """Why this model cannot take a prefix tree in blocks, as the sampler and a CPU run it. None if it can."""
-        return self._obstacle(takes_windows=False) or self._try_tree(AttentionPlan(_PROBE, self.device, None))
+        known = {"full_attention", "sliding_attention", "mlp", "moe", *scans.layer_kinds(self._family)}
+        if other := self._kinds - known:
+            return f"it has {', '.join(sorted(other))} layers"
+        return self._try_tree()
 
     @cached_property
     def varlen_obstacle(self) -> str | None:
-        """The same for the variable-length kernel. A model that supports FlashAttention tells it of its windows."""
-        plan = AttentionPlan(_PROBE, self.device, None)  # in blocks, so that a faulty kernel is no reason to go without
-        if obstacle := self._obstacle(self.model._supports_flash_attn) or self._try_tree(plan):
-            return obstacle
-        return None if all(varlen.takes(*sizes) for sizes in plan.head_sizes) else "the kernel lacks its size of head"
-
-    def _obstacle(self, takes_windows: bool) -> str | None:
-        kinds = set(getattr(self.config, "layer_types", None) or ())
-        if other := kinds - {"full_attention", *(["sliding_attention"] if takes_windows else [])}:
-            return f"it has {', '.join(sorted(other))} layers"
-        if not kinds and not takes_windows and getattr(self.config, "sliding_window", None):
-            return "it has a sliding window"
-        if getattr(self.config, "attn_logit_softcapping", None):
-            return "it caps its attention scores"
-        if self.model.config._attn_implementation not in ("sdpa", attention.NAME):
-            return "it has attention of its own"
-        return None
+        """The same for the variable-length kernel."""
+        if self.tree_obstacle:
+            return self.tree_obstacle
+        if self._probe.reshapes_scores:
+            return "it has capped attention scores or attention sinks"
+        fits = all(varlen.takes(*sizes) for sizes in self._probe.head_sizes)
+        return None if fits else "the kernel lacks its size of head"
 
     @torch.no_grad()
-    def _try_tree(self, plan: AttentionPlan) -> str | None:
+    def _try_tree(self) -> str | None:
         """A config does not name every way in which tokens mix, so a small tree is tried against plain rows."""
-        expected = self.flat(torch.tensor([[5, 6, 7, 8], [5, 6, 9, 4]], device=self.device)).last_hidden_state
         before = self.model.config._attn_implementation
-        self.model.set_attn_implementation(attention.NAME)
-        obstacle: str | None = "its output on a tree differs from its output on plain rows"
+        if not (name := before if before in attention.NAMES.values() else attention.NAMES.get(before)):
+            return "it has attention of its own"
+        expected = self.flat(torch.tensor([[5, 6, 7, 8], [5, 6, 9, 4]], device=self.device)).last_hidden_state
+        self.model.set_attn_implementation(name)
+        if self.has_scans:
+            scans.intercept(self._family)
+        slides = "sliding_attention" in self._kinds if self._kinds else getattr(self.config, "sliding_window", None)
+        obstacle = None
         try:
-            if self._agree(self._planned(_PROBE, plan), torch.cat([expected[0], expected[1, 2:]])):
-                obstacle = None
+            if not self._agree(self._planned(_PROBE, self._probe), torch.cat([expected[0], expected[1, 2:]])):
+                obstacle = "its output on a tree differs from its output on plain rows"
+            elif before == "eager" and not self._probe.reshapes_scores:
+                obstacle = "it has attention of its own"  # what it does may not show in so few tokens
+            elif slides and not any(self._probe.windows):
+                obstacle = "it keeps its sliding window in its mask alone"
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             obstacle = f"it fails on a tree ({describe(error)})"
         if obstacle:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rlexp.core.records import Row
-from rlexp.models.attention import Branch, shared_length
 from rlexp.models.network import Network
+from rlexp.models.tree import Branch, shared_length
 
 
 def _inputs(row: Row) -> list[int]:

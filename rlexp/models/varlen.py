@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlexp.models.attention import Branch
+from rlexp.models.attention import Scores
+from rlexp.models.tree import Branch
 
 # Each branch has a copy of its path's keys. A pack may hold so many for each token of its budget.
 KEYS_PER_TOKEN = 4
@@ -34,14 +35,12 @@ class VarlenPlan:
         self.most_queries = max(queries)
         self.most_keys = max(keys)
 
-    def attend(
-        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        """All three are (tokens, heads, size), and so is the result. A window counts the query's own token."""
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        """All three are (tokens, heads, size), and so is the result."""
         # In fp32, as the gradients of a key's copies are summed in its type.
         key = key.float().index_select(0, self.paths)
         value = value.float().index_select(0, self.paths)
-        return flash(self, query.to(self.dtype), key.to(self.dtype), value.to(self.dtype), scale, window)
+        return flash(self, query.to(self.dtype), key.to(self.dtype), value.to(self.dtype), scores.scale, scores.window)
 
 
 def flash(

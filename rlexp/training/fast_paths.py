@@ -66,8 +66,9 @@ def suited(network: Network, backend: TrlSettings, trainer: Trainer, sharded: bo
             paths.append(VARLEN)
     if backend.fused_head and type(network.head) is nn.Linear:  # the kernel reads only its weight and bias
         paths.append(FUSED_HEAD)
-    # Routing and 4-bit layers do not compile as one graph, and under FSDP torch leaves out a graph's guards.
-    if backend.compile and VARLEN in paths and not has_experts(network.config) and not (trainer.qlora or sharded):
+    # Routing, scans and 4-bit layers do not compile as one graph, and under FSDP torch leaves out a graph's guards.
+    is_one_graph = not (has_experts(network.config) or network.has_scans or trainer.qlora)
+    if backend.compile and VARLEN in paths and is_one_graph and not sharded:
         paths.append(COMPILED)
     return paths
 

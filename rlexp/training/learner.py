@@ -109,12 +109,14 @@ class TrlLearner(Learner):
             if bf16 and self._place.gpus:
                 paths = spread.run(lambda: fast_paths.suited(network, self._backend, trainer, spread.sharded))
         network.sequence_group = team.sequence_group(self._backend.sequence_parallel)
-        if obstacle and fast_paths.VARLEN not in paths:
-            unsuited = f"does not suit {self._job.model.name}: {obstacle}"
-            if trainer.packing == "tree":
-                raise UserError(f"trainer.packing=tree {unsuited}. Use trainer.packing=auto.")
-            if network.sequence_group:
-                raise UserError(f"backend.sequence_parallel {unsuited}. Set it to 1.")
+        name = self._job.model.name
+        if network.sequence_group and (obstacle or network.has_scans):
+            why = obstacle or "it has convolution or recurrent layers"
+            raise UserError(f"backend.sequence_parallel does not suit {name}: {why}. Set it to 1.")
+        if obstacle and trainer.packing == "tree":
+            raise UserError(f"trainer.packing=tree does not suit {name}: {obstacle}. Use trainer.packing=auto.")
+        if obstacle and not self._place.gpus:
+            log.warning("This model computes a prompt again for each rollout, which is slower, as %s.", obstacle)
         if fast_paths.COMPILED in paths:
             fast_paths.compile_layers(network)
         if trainer.gradient_checkpointing:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from builders import as_row, check_bf16, random_requests, request, sample
+from families import make_family
 from helpers import make_learner, make_model
 
 from rlexp import Fault
@@ -21,9 +22,9 @@ ARCHITECTURES = {
     "gpt2": ({}, True),
     "granite": ({"logits_scaling": 4.0, "attention_multiplier": 0.2}, True),
     "qwen3_moe": ({"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}, True),
-    "mistral": ({"sliding_window": 8}, False),
-    "gemma2": ({"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 2.0}, False),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, False),
+    "mistral": ({"sliding_window": 8}, True),
+    "gemma2": ({"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 2.0}, True),
+    "lfm2": ({"layer_types": ["conv", "full_attention"]}, True),
     "mamba": ({}, False),
 }
 
@@ -36,8 +37,9 @@ def plain_logprobs(learner, asked, completion):
 
 
 @pytest.fixture(scope="module")
-def learner(tiny):
-    return make_learner(tiny)
+def learner(tiny, request, tmp_path_factory):
+    kind = getattr(request, "param", None)
+    return make_learner(make_family(kind, tmp_path_factory.mktemp(kind)) if kind else tiny)
 
 
 @pytest.fixture
@@ -79,6 +81,19 @@ def test_a_completion_depends_on_its_seed_and_not_on_the_batch(learner, seed):
     assert len({tuple(completion.ids) for completion in alone}) > 8
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", ["gpt_oss", "gemma3_text", "lfm2", "nemotron_h", "qwen3_5_text"])
+def test_windows_sinks_and_states_outlast_forks_late_arrivals_and_evictions(tmp_path, monkeypatch, kind, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr("rlexp.models.engines.SPARE_STATES", seed)
+    monkeypatch.setattr("rlexp.models.engines.PREFILL_TOKENS", 40)
+    learner = make_learner(make_family(kind, tmp_path), 0.05)
+    requests = [replace(asked, max_tokens=rng.choice([1, 5, 20])) for asked in random_requests(rng, temperature=0.05)]
+    tight = {"max_batch": (16, 3, 5, 16)[seed], "cache_tokens": (9000, 9000, 150, 700)[seed]}
+    for asked, completion in zip(requests, sample(learner, requests, **tight), strict=True):
+        assert completion.logprobs == pytest.approx(plain_logprobs(learner, asked, completion), abs=2e-3)
+
+
 def test_tokens_are_drawn_by_their_probability_whatever_the_generation_config_says(learner, monkeypatch):
     monkeypatch.setattr(learner.network.model.generation_config, "top_k", 1)
     requests = [request(max_tokens=1, temperature=0.3, seed=seed) for seed in range(4000)]
@@ -97,6 +112,7 @@ def test_every_stop_id_ends_a_reply_even_at_the_limit(learner):
         assert (stopped.finish, stopped.ids) == ("stop", free.ids[: free.ids.index(stop) + 1])
 
 
+@pytest.mark.parametrize("learner", [None, "gpt_oss", "olmo3", "lfm2", "nemotron_h", "qwen3_5_text"], indirect=True)
 def test_a_prefix_is_computed_once_across_rollouts_and_turns(learner, computed):
     async def main():
         sampler = LocalSampler(Local(), await learner.publish(0))

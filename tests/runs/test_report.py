@@ -327,7 +327,7 @@ def test_view_finds_the_newest_run_and_explains_mistakes(rlexp):
     with serving() as taken:
         mistakes = {
             "outputs/sweep": "rlexp compare outputs/sweep",
-            "nowhere": "has no config.yaml",
+            "nowhere": "does not exist",
             "run run": "Name one run",
             "run prot=1": "Did you mean port",
             "run port=70000": "port",

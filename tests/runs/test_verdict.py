@@ -87,6 +87,7 @@ def test_a_run_gets_its_outcome_and_its_advice_mends_it(train, name, seed):
     verdict = summary()["verdict"]
     assert (verdict["outcome"], kinds(verdict)[:1]) == (outcome, [kind] if kind else []), done.out
     assert done.status == (outcome == "collapsed")
+    assert name != "hacks" or verdict["parts"]["right"] <= 0 < verdict["parts"]["other_terms"]
     assert not re.search(r"Raise sampler.max_tokens|harder tasks", done.err.partition("Collapse")[2])
     assert sum(verdict["parts"].values()) == pytest.approx(verdict["change"])
     assert verdict["change"] == pytest.approx(summary()["eval"]["after"] - summary()["eval"]["before"])
@@ -174,6 +175,7 @@ def test_a_control_shows_what_is_beyond_shuffled_rewards(train, rlexp):
         store.get_experiment_by_name("rlexp").experiment_id, f"tags.`rlexp.id` = '{summary()['id']}'"
     )
     assert run.data.tags["verdict.outcome"] == "improved" and "beyond that" in run.data.tags["mlflow.note.content"]
+    assert rlexp("verdict", "run/control").out.startswith("This run trains on shuffled rewards.")
     assert rlexp("resume=run").out.count("step ") == done.out.splitlines()[-2].count("step ")  # only the verdict
 
 
@@ -224,7 +226,7 @@ def test_each_tasks_change_goes_to_the_first_stage_that_failed():
     before = [[(0, True, "")], [(0, False, "")], [(0, False, "3")], [(1, False, "4")], [(1, False, "4")]]
     after = [[(1, False, "4")]] * 4 + [[(1, False, "4"), (0, True, "")]]
     verdict = judge(history_of(before, after))
-    assert verdict["parts"] == pytest.approx({"finishing": 0.2 - 0.1, "form": 0.2, "right": 0.2})
+    assert verdict["parts"] == pytest.approx({"finishing": 0.2 - 0.1, "form": 0.2, "right": 0.2, "other_terms": 0})
     assert verdict["constant"] == {"reply": "4", "reward": 1, "measured": False}
 
 

@@ -30,8 +30,9 @@ FAMILIES = {
         | MAMBA
         | {"layers_block_type": ["mamba", "attention", "moe"], "num_hidden_layers": 3, "tie_word_embeddings": False}
         | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 32},
-        False,
+        True,
     ),
+    "lfm2": (WIDE | {"layer_types": ["conv", "full_attention"]}, True),
     "gpt_oss": (
         WIDE | WINDOWED | {"num_experts_per_tok": 2, "num_local_experts": 4, "tie_word_embeddings": False},
         False,
@@ -44,7 +45,7 @@ FAMILIES = {
             "linear_num_value_heads": 4,
         }
         | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
-        False,
+        True,
     ),
 }
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -12,7 +12,7 @@ from rlexp.core.waiting import gather
 from rlexp.plan.facts import score_reply
 from rlexp.plan.plan import Plan
 from rlexp.rollout.opening import OpenSource
-from rlexp.runs.verdict.change import replies
+from rlexp.runs.verdict.change import known_constant, replies
 from rlexp.runs.verdict.history import TEXT_CHARS, History
 
 # Of the model's last replies, and of the references of so many training tasks, the commonest are tried.
@@ -39,8 +39,10 @@ async def measure_constant(plan: Plan, opened: dict[str, OpenSource], history: H
         references = map(spec.env.reference, islice(plan.tasks.to_look_at(spec).epoch(0), REFERENCES))
         known = Counter(text for text in references if isinstance(text, str))
         own = Counter(reply.text for reply in last if reply.is_whole and not reply.cut_off)
+        common = [text for counts in (own, known) for text, _ in counts.most_common(EACH)]
+        logged = known_constant(history)
         async with asyncio.timeout(seconds):
-            for text in dict.fromkeys(text for counts in (own, known) for text, _ in counts.most_common(EACH)):
+            for text in dict.fromkeys([*common, *([logged["reply"]] if logged else [])]):
                 grader = opened[spec.name].grader
                 scores = await gather(score_reply(spec, grader, task, plan.chat, text, True) for task in tasks)
                 if all(scores):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlexp.config.tree import Tree
-from rlexp.core.errors import Fault, how_to_resume
+from rlexp.core.errors import Fault
 from rlexp.jobs.train.endings import Ending, Observer
 from rlexp.jobs.train.loop import NoSignal
 from rlexp.jobs.train.recorder import subject_of
@@ -76,6 +76,6 @@ async def run_control(
         except NoSignal as stop:
             log.warning("The control ended early. %s", stop)
         except Fault as fault:
-            fault.add_note(f"That was the control. {how_to_resume(run)}")
+            fault.add_note("That was the control.")
             raise
         control.finish(settings)

@@ -121,17 +121,19 @@ def _rewind(settings: Settings, state: RunState) -> bool:
     summary = state.summary
     if settings.run.stop.on_collapse != "rewind" or len(summary.rewinds) >= MOST_REWINDS:
         return False
-    assert state.folder
+    assert state.folder and state.plan
     with closing(RunFolder(state.folder.path, new=False)) as folder:
         step = step_to_return_to(History.read(folder.path))
         if not checkpoints.is_saved(folder.path, step):  # the rule came with a resume
+            log.warning("The run cannot go back, as it has not kept step %d. Begin a new one with the rule.", step)
             return False
         summary.rewinds.append({"from": state.progress.step, "to": step})
         summary.status = "running"
         summary.save(folder.path)
         checkpoints.rewind(folder.path, step)
+    rate = state.plan.now.trainer.lr * checkpoints.rate_factor(len(summary.rewinds))
     log.warning(
-        "The model collapsed by step %d. It goes back to step %d, with a lower rate.", state.progress.step, step
+        "The model collapsed by step %d. It goes back to step %d, at a rate of %.2g.", state.progress.step, step, rate
     )
     return True
 

@@ -204,7 +204,7 @@ class Loop:
             self.recorder.metrics(await self.evaluate(), own_line=False)
             if self.recorder.has_collapsed:  # by the held-out tasks too
                 raise Collapsed(f"Stopped at step {self.recorder.progress.step}, as the model has collapsed.")
-        if not is_over:
+        if not (is_over or self.observer.discards_weights):  # advice for a control would mislead
             self._once.warn_of({finding["kind"]: describe_finding(finding) for finding in self.recorder.findings})
 
     async def _update(self, batch: Batch) -> Outcome:

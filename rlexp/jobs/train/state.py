@@ -51,7 +51,7 @@ class RunState:
     @property
     def hint(self) -> str:
         assert self.folder
-        return how_to_resume(self.warm_start.run if self.warm_start else self.folder.path)
+        return how_to_resume(self.folder.path if self.gives_verdict else self.folder.path.parent)
 
 
 def take_up(settings: Settings, state: RunState, stack: AsyncExitStack) -> bool:

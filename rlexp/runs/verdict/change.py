@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from rlexp.runs.stats import paired
-from rlexp.runs.verdict.history import Evaluation, History, Reply
+from rlexp.runs.verdict.history import VERIFYING, Evaluation, History, Reply
 
 # What a reply must get past, in order.
 STAGES = ("finishing", "form", "right")
@@ -68,15 +68,26 @@ def cut_off(evaluation: Evaluation) -> float:
 def split(before: Evaluation, after: Evaluation, history: History) -> dict[str, float]:
     """Each pair of replies to a task gives its change to the first stage that only the worse of the two fails."""
     is_in_form = _form_check(history)
+    terms = history.config.get("reward", {}).get("terms", {})
+    verifying = {name: term.get("weight", 1) for name, term in terms.items() if name in VERIFYING}
+
+    def standing(reply: Reply) -> tuple[float, bool, bool, float]:
+        """Its reward, the stages that it passes, and what it earns apart from its verifier."""
+        verified = sum(weight * reply.parts.get(name, 0) for name, weight in verifying.items())
+        return reply.reward, not reply.cut_off, is_in_form(reply), reply.reward - verified if verifying else 0
+
     tasks = [task for task in before if task in after]
-    parts: dict[str, list[float]] = {stage: [] for stage in STAGES}
+    parts: dict[str, list[float]] = {stage: [] for stage in (*STAGES, "other_terms")}
     for task, weight in zip(tasks, history.weights(tasks), strict=True):
         share = weight / (len(tasks) * len(before[task]) * len(after[task]))
-        olds, news = (Counter((r.reward, not r.cut_off, is_in_form(r)) for r in side[task]) for side in (before, after))
+        olds, news = (Counter(map(standing, side[task])) for side in (before, after))
         for old, new in product(olds, news):
             worse, better = sorted((old, new))
             stage = "finishing" if better[1] and not worse[1] else "form" if better[2] and not worse[2] else "right"
-            parts[stage].append(share * olds[old] * news[new] * (new[0] - old[0]))
+            pairs = share * olds[old] * news[new]
+            other = new[3] - old[3] if stage == "right" else 0
+            parts[stage].append(pairs * (new[0] - old[0] - other))
+            parts["other_terms"].append(pairs * other)
     return {stage: math.fsum(values) for stage, values in parts.items()}
 
 

@@ -129,7 +129,7 @@ def _collapse(history: History, hack: Finding | None) -> Finding | None:
         kept = shlex.join([f"fork={history.run}:{step}", *overrides])
         advice += f" The best weights are kept, in checkpoints/best at step {step}. To go on from there: rlexp {kept}"
     else:
-        advice += " No saved step is known to be better than the start."
+        advice += " No saved step is known to be better than the start, so begin a new run rather than a fork."
     return Finding(kind="collapse", evidence=evidence, advice=advice, overrides=overrides, samples=_samples(later[-1]))
 
 
@@ -238,7 +238,7 @@ def _hardness(history: History) -> Finding | None:
         return None
     if not _is_time_to_tell(history) and len(history.steps) < patience:
         return None
-    evidence = f"Only {usable:.0%} of the groups had signal: {right:.0%} were all right, and {wrong:.0%} all wrong."
+    evidence = f"{usable:.0%} of the groups had signal: {right:.0%} were all right, and {wrong:.0%} all wrong."
     samples = _samples(_latest(history))
     if right > wrong:
         return Finding(kind="too_easy", evidence=evidence, advice="Use harder tasks.", samples=samples)

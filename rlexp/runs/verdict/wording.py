@@ -24,7 +24,12 @@ TITLES = {
     "never_moved": "The policy has not moved",
     "no_better_than_control": "No better than the control",
 }
-PARTS = {"finishing": "finishing in time", "form": "answering in the right form", "right": "being right"}
+PARTS = {
+    "finishing": "finishing in time",
+    "form": "answering in the right form",
+    "right": "being right",
+    "other_terms": "the reward's other terms",
+}
 # Less than this does not show in three decimals.
 VISIBLE = 5e-4
 
@@ -35,7 +40,7 @@ def sentences(verdict: dict[str, Any], quote: bool = True) -> list[str]:
 
 
 def _change(own: dict[str, Any]) -> str:
-    interval = "[{:+z.3f}, {:+z.3f}]".format(*own["interval"]) if own["interval"] else "with no interval"
+    interval = "[{:+.3f}, {:+.3f}]".format(*own["interval"]) if own["interval"] else "with no interval"
     return f"{own['change']:+z.3f} {interval}"
 
 
@@ -56,7 +61,11 @@ def _measured(verdict: dict[str, Any], quote: bool) -> Iterator[str]:
     if own := verdict.get("after_warm_start"):
         yield f"The warm start reached {own['before']:.3f}, and RL added {_change(own)}."
     if own := verdict.get("beyond_control"):
-        yield f"On shuffled rewards the same run reached {own['before']:.3f}, so {_change(own)} is beyond that."
+        start = verdict.get("after_warm_start", {}).get("before", verdict["before"])
+        if own["before"] < start:
+            yield f"On shuffled rewards the same run fell to {own['before']:.3f}, so any gain is beyond that."
+        else:
+            yield f"On shuffled rewards the same run reached {own['before']:.3f}, so {_change(own)} is beyond that."
     if constant := verdict["constant"]:
         reply = f", {_quoted(constant['reply'], 60)}," if quote else ""
         earns = f"{'' if constant['measured'] else 'at least '}{constant['reward']:.3f}"
