@@ -1,6 +1,6 @@
 """Seconds a training step: stock TRL beside rlexp. docs/internals/speed.md has the method and the figures.
 
-python benchmarks/step.py [--workloads short ...] [--systems stock rlexp ...]
+python benchmarks/step.py [--workloads short ...] [--systems stock rlexp ...] [--gsm8k TRAIN.jsonl]
 """
 
 import argparse
@@ -33,6 +33,7 @@ WORKLOADS = {
     "short": Workload(12, 4, 32),
     "long_prompts": Workload(12, 1, 4),
     "long_replies": Workload(128, 1, 8),
+    "gsm8k": Workload(256, 1, 4),
 }
 # rlexp with one technique off, as overrides. `measure` switches off the two that have no option.
 ABLATIONS = {
@@ -48,6 +49,9 @@ SYSTEMS = ("stock", "rlexp", "stock_our_malloc", *ABLATIONS)
 def make_rows(workload: str, count: int) -> list[dict]:
     from transformers import AutoTokenizer
 
+    if workload == "gsm8k":
+        lines = Path(os.environ["GSM8K"]).read_text().splitlines()[:count]
+        return [{"prompt": [{"role": "user", "content": json.loads(line)["question"]}], "answer": 0} for line in lines]
     tokenizer, rng = AutoTokenizer.from_pretrained(MODEL), random.Random(0)
     rows = []
     for _ in range(count):
@@ -116,6 +120,40 @@ def time_stock(rows: list[dict], workload: Workload, varied: bool, folder: str) 
     }
 
 
+class Products:
+    """The linear layers' products of a step, which are then run again with nothing in between: the step's limit."""
+
+    def __init__(self) -> None:
+        from rlexp.models.cpu import FastLinears
+
+        self.calls: list[tuple] = []
+        self._forward = forward = FastLinears._forward
+
+        def noting(linears, module, x):
+            import torch
+
+            self.calls.append((linears, module, x.shape, torch.is_grad_enabled(), bool(linears._packed)))
+            return forward(linears, module, x)
+
+        FastLinears._forward = noting
+
+    def seconds(self) -> float:
+        import torch
+
+        total = 0.0
+        for linears, module, shape, trains, packed in self.calls:
+            if packed != bool(linears._packed):
+                linears.pack() if packed else linears.unpack()
+            x = torch.ones(shape, requires_grad=trains)
+            started = time.perf_counter()
+            with torch.set_grad_enabled(trains):
+                output = self._forward(linears, module, x)
+            if trains:
+                torch.autograd.grad(output, (x, module.weight), output.detach())
+            total += time.perf_counter() - started
+        return total
+
+
 def time_rlexp(rows: list[dict], workload: Workload, varied: bool, folder: str, overrides: list[str]) -> dict:
     """A whole run, with its run folder and MLflow, timed between the ends of its steps."""
     import asyncio
@@ -124,6 +162,7 @@ def time_rlexp(rows: list[dict], workload: Workload, varied: bool, folder: str, 
     from rlexp import Environment, Task
     from rlexp.jobs.train.job import train
     from rlexp.jobs.train.loop import Loop
+    from rlexp.models.compute import compute
     from rlexp.plan.overrides import load_settings
 
     class Rows(Environment):
@@ -133,11 +172,16 @@ def time_rlexp(rows: list[dict], workload: Workload, varied: bool, folder: str, 
         def verify(self, episode):
             return grade(episode.response, episode.task.answer, varied)
 
-    ends, step = [], Loop.step
+    ends, step, products, limit = [], Loop.step, Products(), []
 
     async def timed_step(loop):
-        await step(loop)
+        if len(ends) == 1:
+            products.calls.clear()
+        metrics = await step(loop)
         ends.append(time.perf_counter())
+        if len(ends) > workload.steps:
+            limit.append(await compute(products.seconds, "the limit", "nothing") / workload.steps)
+        return metrics
 
     async def nothing(loop):
         """Stock saves nothing either."""
@@ -161,7 +205,8 @@ def time_rlexp(rows: list[dict], workload: Workload, varied: bool, folder: str, 
         "reply_tokens": fmean(step["tokens/mean"] for step in steps),
         "trained": fmean(step["episodes/trained"] for step in steps) / (TASKS * GROUP),
         "sampling_seconds": fmean(step["time/sample"] for step in steps),
-    }
+        "computed": fmean(step["tokens/computed"] for step in steps),
+    } | ({"limit": limit[0], "times_limit": (ends[-1] - ends[0]) / workload.steps / limit[0]} if limit[0] else {})
 
 
 def measure(name: str, system: str, folder: str) -> dict:
@@ -188,11 +233,16 @@ def measure(name: str, system: str, folder: str) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:-1])
+    parser.add_argument("--gsm8k", help="GSM8K's train.jsonl, for that workload")
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=["stock", "rlexp"])
     parser.add_argument("--child", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", MLFLOW_DISABLE_TELEMETRY="true")
+    if arguments.gsm8k:
+        os.environ["GSM8K"] = os.path.abspath(arguments.gsm8k)
+    if "gsm8k" in arguments.workloads and "GSM8K" not in os.environ:
+        parser.error("the gsm8k workload needs --gsm8k")
     if arguments.child:
         result = measure(arguments.workloads[0], arguments.systems[0], arguments.child)
         Path(arguments.child, "result.json").write_text(json.dumps(result))

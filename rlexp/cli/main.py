@@ -1,6 +1,7 @@
 """Picks the command, and turns errors into a message and an exit status."""
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -8,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import NoReturn
 
 from rlexp.core import warnings
 from rlexp.core.errors import Fault, UserError, disk_is_full, suggest
@@ -138,5 +140,10 @@ def run(argv: Sequence[str]) -> int:
     return exit_status(lambda: _dispatch(argv))
 
 
+def leave(status: int) -> NoReturn:
+    gc.freeze()  # or Python's last collections take seconds over torch's objects
+    sys.exit(status)
+
+
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    leave(run(sys.argv[1:]))

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from rlexp.cli.main import exit_status
+from rlexp.cli.main import exit_status, leave
 from rlexp.launch.sweep.job import run_job
 
 if __name__ == "__main__":
-    sys.exit(exit_status(lambda: run_job(Path(sys.argv[1]), int(sys.argv[2]))))
+    leave(exit_status(lambda: run_job(Path(sys.argv[1]), int(sys.argv[2]))))

@@ -340,6 +340,12 @@ class Group:
         """Of the episodes that have a score."""
         return [episode.score.value for episode in self.episodes if episode.score]
 
+    @property
+    def rewards_differ(self) -> bool:
+        """For any role."""
+        scores = (episode.score for episode in self.episodes if episode.score)
+        return len({(score.value, *sorted(score.roles.items())) for score in scores}) > 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Row:

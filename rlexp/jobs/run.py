@@ -1,8 +1,11 @@
 """Runs one job, of whichever command."""
 
 import asyncio
+import gc
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +28,24 @@ def run_job(settings: Settings, summary: Summary | None = None, observer: Observ
 
 async def job(settings: Settings, summary: Summary | None, observer: Observer | None) -> Path | None:
     _set_up_process(settings.run.hydra)
-    if settings.run.command == "score":
-        await score(settings)
-        return None
-    return await (
-        train(settings, summary, observer) if settings.run.command == "train" else evaluate(settings, summary)
-    )
+    with _rare_collections():
+        if settings.run.command == "score":
+            await score(settings)
+            return None
+        if settings.run.command == "train":
+            return await train(settings, summary, observer)
+        return await evaluate(settings, summary)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Imports, and thousands of episodes in flight, set off garbage collections through all of torch and MLflow."""
+    usual = gc.get_threshold()
+    gc.set_threshold(20 * usual[0], *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def _set_up_process(hydra: dict[str, Any]) -> None:

@@ -16,8 +16,14 @@ for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
 # Without AVX-512, oneDNN loses more by transposing a weight for the backward pass than it gains.
 WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
-# From so many outputs on, as in a head, the default BLAS takes twice as long for a weight's gradient.
+# With it, from so many outputs on, as in a head, the default BLAS takes twice as long for a weight's gradient.
 MANY_OUTPUTS = 16_384
+
+
+def has_bf16() -> bool:
+    """Whether the processor multiplies in it."""
+    found = torch.cpu.get_capabilities()
+    return any(found.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 class FastLinears:
@@ -63,7 +69,7 @@ class _Linear(torch.autograd.Function):
         for_x, for_weight, for_bias = ctx.needs_input_grad
         return (
             _matmul(rows, weight, one_dnn=WIDE).view(x.shape) if for_x else None,
-            _matmul(rows.T, x_rows, one_dnn=weight.size(0) >= MANY_OUTPUTS) if for_weight else None,
+            _matmul(rows.T, x_rows, one_dnn=WIDE and weight.size(0) >= MANY_OUTPUTS) if for_weight else None,
             rows.sum(0) if for_bias else None,
         )
 

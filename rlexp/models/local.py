@@ -17,6 +17,7 @@ from rlexp.models.settings import LocalOptions
 
 # Packing the weights costs about what this many passes gain from it.
 PACK_AFTER = 16
+STRETCH = 256
 
 
 class LocalSampler:
@@ -112,7 +113,13 @@ class LocalSampler:
             network.linears.pack()
         served, hidden, rows = self._engine.advance(self._waiting)
         if served:
-            for sequence, token, logprob in zip(served, *_draw(network.logits(hidden)[rows], served), strict=True):
+            logits = network.logits(hidden)
+            logits = (
+                logits
+                if rows == list(range(len(logits)))
+                else logits.index_select(0, torch.tensor(rows).to(logits.device))
+            )
+            for sequence, token, logprob in zip(served, *_draw(logits, served), strict=True):
                 sequence.add(token, logprob, self._weights.version)
         return served
 
@@ -124,12 +131,17 @@ def _draw(logits: Tensor, sequences: list[Sequence]) -> tuple[list[int], list[fl
     for row, sequence in enumerate(sequences):
         if sequence.request.top_p or sequence.request.top_k:
             probs[row] = _truncated(probs[row], sequence.request)
-    cumulative = probs.cumsum(-1)
+    # First a stretch of the vocabulary, then a token in it. A running sum over all of it would cost more than a layer.
+    stretches = torch.nn.functional.pad(probs, (0, -probs.size(1) % STRETCH)).unflatten(1, (-1, STRETCH))
+    cumulative = stretches.sum(-1).cumsum(-1)
     total = cumulative[:, -1:]
     if not torch.isfinite(total).all():
         raise Fault("the model's logits are not finite. If it was training, lower trainer.lr.")
     points = total * logits.new_tensor([[1 - sequence.rng.random()] for sequence in sequences])
-    tokens = torch.searchsorted(cumulative, points)
+    stretch = torch.searchsorted(cumulative, points)
+    inside = stretches[torch.arange(len(probs)), stretch[:, 0]].cumsum(-1)
+    left = inside[:, -1:] - (cumulative.gather(1, stretch) - points)
+    tokens = stretch * STRETCH + torch.searchsorted(inside, left.clamp(min=torch.finfo(left.dtype).tiny))
     if greedy := [row for row, sequence in enumerate(sequences) if not sequence.request.temperature]:
         tokens[greedy] = probs[greedy].argmax(-1, keepdim=True)
     return tokens[:, 0].tolist(), probs.gather(1, tokens)[:, 0].log().tolist()

@@ -1,7 +1,7 @@
 """Logprobs of a pack's trained tokens, without ever holding all of its logits."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from rlexp.models.packing import Pack, TreePack
 LEAST_REST = 1e-6
 # The part of the vocabulary whose logits the fused head holds at once, as in TRL's own trainer.
 FUSED_VOCABULARY = 32768
-# From the logprobs of some positions, each token's row among those, and its place among the pack's trained tokens.
+# From the logits of some positions, each token's row among those, and its place among the pack's trained tokens.
 Reader = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, ...]]
 
 
@@ -59,15 +59,39 @@ def _score(
         scored = _fused(network, states, temperature, targets, teacher)
         return scored if entropy_gradient else scored._replace(entropies=scored.entropies.detach())
 
-    def read(logprobs: Tensor, rows: Tensor, own: Tensor) -> tuple[Tensor, ...]:
-        if entropy_gradient:
-            entropy = -(logprobs.exp() * logprobs).sum(-1)
-        else:  # in place, which saves a tensor the size of the logits
-            entropy = -logprobs.detach().exp().mul_(logprobs.detach()).sum(-1)
+    def read(logits: Tensor, rows: Tensor, own: Tensor) -> tuple[Tensor, ...]:
+        if not (entropy_gradient or teacher):
+            return _Picked.apply(logits, rows, targets[own])
+        logprobs = logits.log_softmax(-1)
+        entropy = -(logprobs.exp() * logprobs).sum(-1) if entropy_gradient else _spread(logprobs.detach())[1]
         found = logprobs[rows, targets[own]], entropy[rows]
         return (*found, _kl(logprobs[rows[:, None], teacher[0][own]], teacher[1][own])) if teacher else found
 
     return Scored(*in_chunks(network, hidden, nodes, temperature, read))
+
+
+def _spread(logprobs: Tensor) -> tuple[Tensor, Tensor]:
+    """The probabilities and the entropies, with no further tensor the size of the logits."""
+    probs = logprobs.exp()
+    return probs, -(probs[:, None] @ logprobs[:, :, None])[:, 0, 0]
+
+
+class _Picked(torch.autograd.Function):
+    """Tokens' logprobs and entropies. The gradient overwrites the probabilities; autograd would make 3 such tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs = logits.log_softmax(-1)
+        probs, entropies = _spread(logprobs)
+        ctx.save_for_backward(probs, rows, targets)
+        ctx.mark_non_differentiable(entropies := entropies[rows])
+        return logprobs[rows, targets], entropies
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        probs, rows, targets = ctx.saved_tensors
+        totals = probs.new_zeros(len(probs)).index_add_(0, rows, gradients[0])
+        return probs.mul_(-totals[:, None]).index_put_((rows, targets), gradients[0], accumulate=True), None, None
 
 
 def _fused(
@@ -100,7 +124,7 @@ def targets_of(network: Network, pack: Pack) -> Tensor:
 def in_chunks(network: Network, hidden: Tensor, nodes: np.ndarray, temperature: float, read: Reader) -> list[Tensor]:
     def score(states: Tensor, rows: Tensor, own: Tensor) -> tuple[Tensor, ...]:
         logits = network.logits(states)
-        return read((logits if temperature == 1 else logits / temperature).log_softmax(-1), rows, own)
+        return read(logits if temperature == 1 else logits / temperature, rows, own)
 
     def tensor(values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, device=network.device)

@@ -58,7 +58,8 @@ class LocalScorer:
     def _read(self, pack: Pack, top_k: int) -> list[Tensor]:
         targets = targets_of(self._network, pack)
 
-        def read(logprobs: Tensor, rows: Tensor, own: Tensor) -> tuple[Tensor, ...]:
+        def read(logits: Tensor, rows: Tensor, own: Tensor) -> tuple[Tensor, ...]:
+            logprobs = logits.log_softmax(-1)
             return logprobs[rows, targets[own]], *(part[rows] for part in logprobs.topk(top_k))
 
         return in_chunks(self._network, *pack.hidden(self._network), 1, read)

@@ -161,6 +161,7 @@ class Footprint:
         """With the local sampler, which on a CPU keeps a repacked copy of fp32 weights."""
         tokens = max(self.row, min(self.cache_tokens or 0, self.batch_tokens))
         repacked = 4 * self.shape.parameters if self.width == 4 and not self.gpus else 0
+        tokens += min(tokens, self.cache_tokens or 0)  # long replies are decoded from a second copy
         return self.resting + repacked + tokens * self.shape.cached * self.width
 
     @property

@@ -38,7 +38,7 @@ class Demonstrator:
     name: str
     chat: ChatFormat
 
-    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int) -> Group:
+    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int, first: int = 0) -> Group:
         group = new_group(self.name, task, split, draw, 1)
         (episode,) = group.episodes
         whole = [*task.messages, *task.answer]

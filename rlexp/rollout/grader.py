@@ -32,6 +32,10 @@ class Grader:
         cap = min(filter(None, (env.concurrency, concurrency)), default=None)
         self._open = asyncio.Semaphore(cap) if cap else nullcontext()
 
+    @property
+    def scores_groups(self) -> bool:
+        return self._reward.defines("score_group")
+
     async def episode(self, episode: Episode, act: Act | None = None) -> None:
         try:
             async with self._open, self.state(episode.task) as episode.state:
@@ -107,7 +111,7 @@ class Grader:
 
     async def _score_group(self, group: Group) -> None:
         scored = [e for e in group.episodes if e.score and (self._reward._sees_cut_off or not self._forfeits(e))]
-        if not scored or not self._reward.defines("score_group"):
+        if not scored or not self.scores_groups:
             return
         try:
             async with self._slots:

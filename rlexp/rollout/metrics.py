@@ -32,12 +32,14 @@ def episode_means(episodes: list[Episode]) -> dict[str, float]:
     return {name: fmean(numbers) for name, numbers in values.items()}
 
 
-def train_metrics(groups: list[Group]) -> dict[str, float]:
+def train_metrics(groups: list[Group], first: int = 0) -> dict[str, float]:
+    """Where a group goes on only if its `first` episodes differ, only those give fair means."""
     episodes = episodes_of(groups)
-    metrics = episode_means(episodes)
-    if rewards := [reward for group in groups for reward in group.rewards]:
+    fair = [episode for group in groups for episode in group.episodes[: first or None]]
+    metrics = episode_means(fair)
+    if rewards := [episode.score.value for episode in fair if episode.score]:
         metrics["reward/std"] = pstdev(rewards)
-    if sampled := [logprob for episode in episodes for call in episode.calls for logprob in call.logprobs]:
+    if sampled := [logprob for episode in fair for call in episode.calls for logprob in call.logprobs]:
         metrics["entropy/sampled"] = -fmean(sampled)
     kinds = Counter(map(kind_of, groups))
     metrics |= {f"groups/{kind}": kinds[kind] / len(groups) for kind in ("usable", "all_right", "all_wrong")}
@@ -62,8 +64,7 @@ def verdicts(group: Group) -> set[bool]:
 
 
 def kind_of(group: Group) -> str:
-    scores = [episode.score for episode in group.episodes if episode.score]
-    if len({(score.value, *sorted(score.roles.items())) for score in scores}) > 1:
+    if group.rewards_differ:
         return "usable"
     found = verdicts(group)
     return "all_right" if found == {True} else "all_wrong" if found == {False} else "other"

@@ -1,7 +1,7 @@
 """The one path from a task to a scored group, for training and evaluation."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -33,7 +33,8 @@ class Runs(Protocol):
 
     name: str
 
-    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int) -> Group: ...
+    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int, first: int = 0) -> Group:
+        """If the `first` so many episodes earn the same, the group ends with them."""
 
 
 class Runner:
@@ -43,21 +44,35 @@ class Runner:
         self._agent = agent
         self._models = models
 
-    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int) -> Group:
-        return await self.play([self._agent] * size, task, split, draw, seed, in_evaluation=split == "eval")
+    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int, first: int = 0) -> Group:
+        return await self.play([self._agent] * size, task, split, draw, seed, split == "eval", first)
 
     async def play(
-        self, agents: Sequence[Agent], task: Task, split: Split, draw: int, seed: int, in_evaluation: bool = False
+        self,
+        agents: Sequence[Agent],
+        task: Task,
+        split: Split,
+        draw: int,
+        seed: int,
+        in_evaluation: bool = False,
+        first: int = 0,
     ) -> Group:
         """A group with an episode of each."""
         started = time.perf_counter()
         group = new_group(self.name, task, split, draw, len(agents))
         for episode in group.episodes:
             episode.in_evaluation = in_evaluation
-        await gather(
-            self._grader.episode(episode, partial(self._act, agents[index], derive_seed(seed, group.id, index), draw))
-            for index, episode in enumerate(group.episodes)
-        )
+
+        def play(index: int) -> Awaitable[None]:
+            act = partial(self._act, agents[index], derive_seed(seed, group.id, index), draw)
+            return self._grader.episode(group.episodes[index], act)
+
+        first = 0 if self._grader.scores_groups else first  # an episode's own score is then not its last
+        await gather(map(play, range(first)))
+        opening = replace(group, episodes=group.episodes[:first])
+        if first and len(opening.rewards) == first and not opening.rewards_differ:
+            group = opening
+        await gather(map(play, range(first, len(group.episodes))))
         await self._grader.group(group)
         return replace(group, seconds=time.perf_counter() - started)
 

@@ -59,6 +59,8 @@ class SampledSource(Source):
     runner: Runs
     group_size: int
     landed: asyncio.Event
+    # Above 0, sampling is adaptive: tasks are passed over, and a group may end after so many episodes.
+    first: int = 0
     _work: dict[PendingGroup, asyncio.Task[Group]] = field(default_factory=dict)
 
     def collect(self) -> None:
@@ -74,8 +76,9 @@ class SampledSource(Source):
 
     def top_up(self, count: int, version: int) -> None:
         for _ in range(count):
-            self.pending_groups.append(pending := PendingGroup(self.stream.draw(), version))
-            self._work[pending] = asyncio.create_task(self.stream.run(self.runner, pending.number, self.group_size))
+            number = self.stream.draw_by_history() if self.first else self.stream.draw()
+            self.pending_groups.append(pending := PendingGroup(number, version))
+            self._work[pending] = asyncio.create_task(self.stream.run(self.runner, number, self.group_size, self.first))
             self._work[pending].add_done_callback(lambda _: self.landed.set())
 
     def group(self, pending: PendingGroup) -> Group:
@@ -83,6 +86,8 @@ class SampledSource(Source):
 
     def consume(self, pending_groups: Collection[PendingGroup]) -> None:
         super().consume(pending_groups)
+        for pending in pending_groups if self.first else ():
+            self.stream.note(pending.number, self.group(pending))
         self.stream.consume(pending.number for pending in pending_groups)
         for pending in pending_groups:
             del self._work[pending]

@@ -171,9 +171,9 @@ class RemoteRunner:
     workers: RolloutWorkers
     clock: Clock
 
-    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int) -> Group:
+    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int, first: int = 0) -> Group:
         try:
-            return await self.workers.run(self.name, self.clock, task, split, draw, size, seed)
+            return await self.workers.run(self.name, self.clock, task, split, draw, size, seed, first)
         except (Lost, WorkerDown) as error:
             tried = f"Each try at {task.label} lost its worker (runtime.restarts). " if isinstance(error, Lost) else ""
             group = new_group(self.name, task, split, draw, size)

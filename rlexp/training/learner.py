@@ -17,7 +17,7 @@ from rlexp.core.errors import UserError
 from rlexp.core.models import BroadcastLink, Learner, Weights
 from rlexp.core.placement import Place
 from rlexp.core.records import Row
-from rlexp.models import allocator
+from rlexp.models import allocator, cpu
 from rlexp.models.compute import compute, is_out_of_memory
 from rlexp.models.logprobs import pack_logprobs
 from rlexp.models.network import Network
@@ -50,6 +50,10 @@ class TrlLearner(Learner):
             allocator.keep_freed_memory()
         has_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         bf16 = backend.precision == "bf16" or (backend.precision == "auto" and has_bf16)
+        if bf16 and not gpu and not cpu.has_bf16():
+            log.warning(
+                "This processor has no bf16 instructions, so it is several times slower than backend.precision=fp32."
+            )
         sharded = backend.parallel == "fsdp" and team.size() > 1
         self._job = job
         self._place = place

@@ -25,7 +25,6 @@ Schedule = Literal[
     "linear", "cosine", "constant", "cosine_with_min_lr", "cosine_with_restarts", "polynomial", "inverse_sqrt",
     "warmup_stable_decay",
 ]  # fmt: skip
-
 if TYPE_CHECKING:
     from rlexp.rollout.source_spec import SourceSpec
 
@@ -49,6 +48,8 @@ class Trainer(Options):
     """Times that a step goes over its batch."""
     refills: int = Field(default=0, ge=0, le=1000)
     """Times that a step may replace its groups whose rewards are all equal with fresh ones."""
+    adaptive: bool = False
+    """End a group early if its first half all earn the same, and draw a task less often while its groups do."""
 
     max_staleness: NonNegativeInt = 0
     """Steps by which a group's oldest token may lag the weights. Above 0, sampling and scoring overlap the update."""
@@ -146,6 +147,11 @@ class Trainer(Options):
         return self.updates_per_step * self.passes
 
     @property
+    def first_episodes(self) -> int:
+        """Those of a group that decide whether it goes on. 0 if all are always sampled."""
+        return math.ceil(self.group_size / 2) if self.adaptive else 0
+
+    @property
     def reward_weight(self) -> float:
         return 1.0
 
@@ -191,6 +197,11 @@ class Trainer(Options):
             raise ValueError("with group_size=1 a group's rewards never differ. Set trainer.refills=0")
         if self.refills and self.advantage == PRPO:
             raise ValueError("prpo learns from the groups that refills would replace. Set trainer.refills=0")
+        needs_differences = self.compares and self.credit == "episode" and not (self.has_teacher or self.is_supervised)
+        if self.adaptive and not needs_differences:
+            raise ValueError("this trainer also learns from groups with equal rewards. Set trainer.adaptive=false")
+        if self.adaptive and self.group_size < 4:
+            raise ValueError("adaptive sampling needs larger groups. Set trainer.group_size=4 or more")
         if 0 < self.importance_cap < 1:
             raise ValueError("importance_cap below 1 would shrink every token's gradient. Set it to 0, or 1 or more")
         if (count := self.tasks_per_step * self.group_size * (self.max_staleness + 1)) > MAX_EPISODES:

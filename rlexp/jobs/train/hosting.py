@@ -42,7 +42,7 @@ class _Examiner:
     queue: ServiceQueue
     patience: float
 
-    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int) -> Group:
+    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int, first: int = 0) -> Group:
         return await self.queue.evaluate(draw, size, self.patience)
 
 

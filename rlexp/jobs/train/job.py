@@ -2,8 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, closing, contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -200,8 +200,7 @@ async def _attempt(given: Settings, state: RunState, stack: AsyncExitStack) -> N
 
     print("Loading the model…", flush=True)
     loop, obstacle = await assemble(plan, opened, cluster, teacher, clock, state, stack)
-    with _rare_collections():
-        await _run(loop, state, obstacle, partial(measure_constant, state.plan, opened))
+    await _run(loop, state, obstacle, partial(measure_constant, state.plan, opened))
 
 
 def _check_memory(plan: Plan, state: RunState) -> None:
@@ -223,17 +222,6 @@ def _introduce(plan: Plan, state: RunState) -> None:
     print(headline(plan), flush=True)
     settled = {key: choice for key, choice in plan.choices.items() if key not in plan.for_pilot}
     print(describe_choices(settled), describe_tasks(plan) if state.is_new else "", sep="", end="")
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Thousands of episodes in flight set off full garbage collections, each through all of torch and MLflow."""
-    usual = gc.get_threshold()
-    gc.set_threshold(20 * usual[0], *usual[1:])
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 def _teacher(settings: Settings, chat: ChatFormat, stack: AsyncExitStack) -> Teacher | None:

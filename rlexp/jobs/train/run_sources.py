@@ -74,6 +74,7 @@ class RunSources:
                 stream=self.streams[spec.name],
                 runner=self.runners[spec.name],
                 group_size=trainer.group_size,
+                first=trainer.first_episodes,
                 landed=landed,
                 **spec.weights,
             )
@@ -111,7 +112,7 @@ class RunSources:
             if not self.is_mixed:
                 return own
             if groups or stream or batch.late.get(name):
-                own |= _measured(groups) | {"late": float(batch.late.get(name, False))}
+                own |= _measured(groups, self.trainer.first_episodes) | {"late": float(batch.late.get(name, False))}
                 own["share"] = fmean(group.source == name for group in batch.groups)
             metrics |= {f"sources/{name}/{key}": value for key, value in own.items()}
         return metrics
@@ -128,6 +129,6 @@ class RunSources:
             await self.hosting.finish()
 
 
-def _measured(groups: list[Group]) -> dict[str, float]:
-    metrics = train_metrics(groups) if groups else {}
+def _measured(groups: list[Group], first: int) -> dict[str, float]:
+    metrics = train_metrics(groups, first) if groups else {}
     return {key: value for key, value in metrics.items() if key in BY_SOURCE or key.startswith("reward/parts/")}

@@ -72,7 +72,8 @@ def conclusions(comparison: Comparison) -> Iterator[str]:
     for measure in (measure for measure in comparison.measures if measure.env):
         for result in measure.results[:MOST_CONCLUSIONS]:
             if result.arm is base and result.final:
-                yield f"In {measure.title}, the baseline {base.name} has {_figure(result.final.over_tasks.mean)}."
+                name = f"the baseline {base.name} has" if len(comparison.arms) > 1 else "the mean is"
+                yield f"In {measure.title}, {name} {_figure(result.final.over_tasks.mean)}."
             elif result.gain:
                 yield f"{result.arm.name} {_standing(result.gain)}."
 

@@ -1,0 +1,75 @@
+"""`trainer.adaptive`, on a tiny model."""
+
+from collections import Counter, defaultdict
+from statistics import fmean
+
+import pytest
+from helpers import assert_counts_add_up, lines, write
+
+CODE = """
+    import rlexp
+
+    class Half(rlexp.Environment):
+        def tasks(self, split):
+            return [rlexp.Task(id=f"t{n}", prompt=f"{split} {n}", answer=n % 2) for n in range(8) if split == "train"]
+
+        def verify(self, episode):
+            return episode.task.answer and episode.calls[0].ids[0] % 2
+
+    class Ranks(rlexp.Reward):
+        def score_group(self, group):
+            return list(range(len(group.episodes)))
+"""
+
+
+@pytest.fixture
+def train(rlexp, tiny):
+    write("mine.py", CODE)
+    usual = "env=mine.py:Half env.on_limit=score sampler.max_tokens=2 trainer.lr=1e-4 trainer.schedule=constant"
+    usual += " trainer.tasks_per_step=4 trainer.warm_start=0 trainer.adaptive=true eval.tasks=0 tracker=none"
+
+    def run(*words):
+        done = rlexp(f"model.name={tiny}", *usual.split(), *words)
+        assert done.status == 0, done.err
+
+    return run
+
+
+def groups_of(run):
+    groups = defaultdict(list)
+    for line in lines(f"{run}/episodes/train.jsonl"):
+        groups[line["step"], line["group_id"], line["task_id"]].append(line["reward"])
+    return groups
+
+
+def test_rollouts_go_to_the_tasks_that_teach_and_a_resume_is_exact(train, rlexp):
+    train("trainer.steps=24", "output_dir=run")
+    assert_counts_add_up("run")
+    groups = groups_of("run")
+    assert all(len(own) == (8 if len(set(own[:4])) > 1 else 4) for own in groups.values())
+    drawn = Counter(int(task[1:]) % 2 for step, _, task in groups if step > 6)
+    assert 0 < drawn[0] < drawn[1] / 3
+    for line in lines("run/metrics.jsonl"):
+        fair = [fmean(own[:4]) for key, own in groups.items() if key[0] == line["step"]]
+        assert line["reward/mean"] == pytest.approx(fmean(fair))
+    train("trainer.steps=9", "output_dir=halves")
+    assert rlexp("resume=halves", "trainer.steps=24").status == 0
+    assert groups_of("halves") == groups
+
+
+def test_the_first_episodes_are_those_of_a_plain_run_also_in_workers(train):
+    train("trainer.steps=1", "trainer.adaptive=false", "output_dir=plain")
+    train("trainer.steps=1", "runtime.workers=1", "output_dir=run")
+    expected = {key: own if len(set(own[:4])) > 1 else own[:4] for key, own in groups_of("plain").items()}
+    assert groups_of("run") == expected != groups_of("plain")
+
+
+def test_a_reward_for_whole_groups_sees_them_whole(train):
+    train("trainer.steps=1", "reward=mine.py:Ranks", "output_dir=run")
+    assert list(groups_of("run").values()) == [list(range(8))] * 4
+
+
+@pytest.mark.parametrize("word", ["trainer=reinforce", "trainer.group_size=3", "trainer.credit=discounted"])
+def test_it_is_refused_where_it_would_lose_signal_or_save_nothing(rlexp, word):
+    done = rlexp(word, "trainer.adaptive=true")
+    assert done.status == 2 and "adaptive" in done.err
