@@ -4,6 +4,7 @@ The model sees the tree's new tokens as one flat sequence. Queries are cut into 
 block gathers only the keys on its own paths. So memory grows with tokens × depth, not with tokens².
 """
 
+import itertools
 import sys
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -66,6 +67,7 @@ class AttentionPlan:
         self.store = store
         self.slots = tensor(slots)
         self.capacity = int(slots.max()) + 1
+        self._written = itertools.count()  # by order, not by layer, as some models run a layer several times
         self.batches = []
         # Of a key and of a value, in the layers that have run.
         self.head_sizes: set[tuple[int, int]] = set()
@@ -81,14 +83,14 @@ class AttentionPlan:
         tokens, rows = map(np.concatenate, zip(*places, strict=True))
         self._outputs = tensor(rows[np.argsort(tokens)])
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         """All three are (tokens, heads, size), and so is the result."""
         self.head_sizes.add((key.size(2), value.size(2)))
         self.windows.add(scores.window)
         self.reshapes_scores |= scores.cap is not None or scores.sinks is not None
         if self.store:
-            key = self.store.write((id(layer), 0), self.slots, key, self.capacity)
-            value = self.store.write((id(layer), 1), self.slots, value, self.capacity)
+            key = self.store.write(next(self._written), self.slots, key, self.capacity)
+            value = self.store.write(next(self._written), self.slots, value, self.capacity)
         outputs = [batch.attend(query, key, value, scores) for batch in self.batches]
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._outputs)
 
@@ -192,7 +194,7 @@ def _attention(
         return plain(module, query, key, value, attention_mask, **options)
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
     scores = Scores(*map(options.get, ("scaling", "sliding_window", "softcap", "s_aux")))
-    return plan.attend(module, query, key, value, scores)[None], None
+    return plan.attend(query, key, value, scores)[None], None
 
 
 def _eager(module: nn.Module, *args: Any, **options: Any) -> Any:

@@ -4,11 +4,11 @@ Blocks would gather every key again for each token. A lane is filled once, and t
 """
 
 from collections.abc import Hashable
-from itertools import pairwise
+from itertools import count, pairwise
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlexp.models.attention import Scores, weigh
 from rlexp.models.tree import Branch, Tables, shared_length
@@ -59,6 +59,7 @@ class LanePlan:
         own, moved = lanes.assign(branches)
         self._store = store
         self._lanes = lanes
+        self._written = count()
         self._own = tensor(own)
         self._by_lane = tensor(np.argsort(own))
         self._slots = tensor([branch.path[-1] for branch in branches])
@@ -69,13 +70,13 @@ class LanePlan:
         self._distances = (self._depths[self._by_lane, None] - tensor(np.arange(self._longest)))[:, None, None]
         self._biases: dict[int | None, Tensor] = {}
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         """All three are (tokens, heads, size), and so is the result."""
         if scores.window not in self._biases:
             self._biases[scores.window] = scores.bias(self._distances, value.dtype)
         queries = query.index_select(0, self._by_lane).unflatten(1, (key.size(1), -1))
-        keys = self._write((id(layer), 0), key)
-        values = self._write((id(layer), 1), value)
+        keys = self._write(next(self._written), key)
+        values = self._write(next(self._written), value)
         output = weigh(queries, keys, values, self._biases[scores.window], scores)
         return output.flatten(1, 2).index_select(0, self._own)
 

@@ -114,11 +114,8 @@ class LocalSampler:
         served, hidden, rows = self._engine.advance(self._waiting)
         if served:
             logits = network.logits(hidden)
-            logits = (
-                logits
-                if rows == list(range(len(logits)))
-                else logits.index_select(0, torch.tensor(rows).to(logits.device))
-            )
+            if rows != list(range(len(logits))):
+                logits = logits.index_select(0, torch.tensor(rows, device=logits.device))
             for sequence, token, logprob in zip(served, *_draw(logits, served), strict=True):
                 sequence.add(token, logprob, self._weights.version)
         return served

@@ -120,10 +120,10 @@ class ScanPlan:
             outputs.append(output.flatten(0, 1))
             if not self._parents.isdisjoint(runs.ends):
                 states.update(zip(runs.ends, last.unbind(), strict=True))
-            ends.append(last if self._store else None)
+            if self._store:
+                ends.append(last)
         if self._store:  # only now, as a row may have held a state that a later call read
             for rows, last in zip(self._rows, ends, strict=True):
-                assert last is not None
                 self._store.tables.write(name, rows, last, self._capacity)
         return torch.cat(outputs).index_select(0, self._order)[None]
 
@@ -152,15 +152,15 @@ def _mamba2(plain: Any, plan: ScanPlan, x: Tensor, dt: Tensor, a: Tensor, b: Ten
     def scan(state: Tensor | None, own: Tensor, steps: Tensor, *bc: Tensor) -> tuple[Tensor, Tensor]:
         given = options | {"initial_states": state, "return_final_states": True}
         if not own.is_cuda:  # a run is padded to whole chunks, whose size only a GPU's kernel fixes
-            given["chunk_size"] = min(given["chunk_size"], own.size(1))
+            given["chunk_size"] = min(options["chunk_size"], own.size(1))
         return plain(own, steps, a, *bc, **given)
 
     return plan.scan(scan, x, dt, b, c)
 
 
 # By the function of transformers' that each stands in for. Those are copied into the module of each family.
-RECURRENCES = {"torch_chunk_gated_delta_rule": _delta_rule, "mamba2_chunk_scan": _mamba2}
-SCANS: dict[str, Callable[..., Any]] = {"causal_conv1d_forward": _convolution, **RECURRENCES}
+RECURRENCES: dict[str, Callable[..., Any]] = {"torch_chunk_gated_delta_rule": _delta_rule, "mamba2_chunk_scan": _mamba2}
+SCANS = {"causal_conv1d_forward": _convolution, **RECURRENCES}
 
 
 def layer_kinds(family: ModuleType) -> set[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlexp.core.errors import UserError
 from rlexp.models.attention import AttentionPlan, Scores
@@ -42,13 +42,13 @@ class SplitPlan:
         self._ranks = ranks
         self._tokens = tokens
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         size = self._ranks.size
         if key.size(1) % size:
             raise UserError(f"backend.sequence_parallel={size} must divide the model's {key.size(1)} key heads.")
         if scores.sinks is not None:
             scores = scores._replace(sinks=self._ranks.own(scores.sinks))
-        output = self._plan.attend(layer, self._by_head(query), self._by_head(key), self._by_head(value), scores)
+        output = self._plan.attend(self._by_head(query), self._by_head(key), self._by_head(value), scores)
         slices = self._ranks.padded(output).unflatten(0, (size, -1))
         return _AllToAll.apply(slices, self._ranks.group).transpose(0, 1).flatten(1, 2)
 

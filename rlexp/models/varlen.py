@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlexp.models.attention import Scores
 from rlexp.models.tree import Branch
@@ -35,7 +35,7 @@ class VarlenPlan:
         self.most_queries = max(queries)
         self.most_keys = max(keys)
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
         """All three are (tokens, heads, size), and so is the result."""
         # In fp32, as the gradients of a key's copies are summed in its type.
         key = key.float().index_select(0, self.paths)

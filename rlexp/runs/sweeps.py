@@ -22,8 +22,8 @@ class SweepJob:
     subdir: str = ""
     # What Optuna chose for it.
     params: dict[str, Any] = field(default_factory=dict)
-    # The rung of successive halving that it trains up to. None if it is never stopped early.
-    rung: int | None = None
+    # Its value at each rung of successive halving that it has passed. None if it is never stopped early.
+    passed: list[float] | None = None
 
 
 @dataclass(kw_only=True)

@@ -118,6 +118,20 @@ def test_halving_finds_the_best_in_half_the_steps_whatever_the_order(count):
         assert sum((1, 3, 6)[own - 1] for own in rungs) <= 6 * count / 2
 
 
+def test_a_trial_that_collapsed_early_draws_no_proposals():
+    def trial(rate, value, state):
+        last = {1: Halves({0: value}, {1: 0.0})}
+        return Trial(number=0, varied=[], params={"lr": rate}, state=state, evaluations=last)
+
+    trials = [trial(10 ** (power / 3 - 6), 1 - abs(power - 3) / 10, "pruned") for power in range(8)]
+    rates = []
+    for seed in range(15):
+        options = Optuna(sampler=SAMPLERS["tpe"] | {"seed": seed})
+        search = OptunaSearch(options, ["lr=tag(log,interval(1e-7,1e-2))"], list)
+        rates.append(search.propose([*trials, trial(5e-3, 0, "finished")])[0].params["lr"])
+    assert np.median(rates) < 1e-4, rates
+
+
 def killed_and_resumed(job, is_time):
     with subprocess.Popen([*RLEXP, "-m", "hydra/sweeper=optuna", *job, "output_dir=sweep"]) as process:
         wait_for(is_time, 3000, of=process)

@@ -25,6 +25,7 @@ ARCHITECTURES = {
     "mistral": ({"sliding_window": 8}, True),
     "gemma2": ({"head_dim": 8, "sliding_window": 8, "final_logit_softcapping": 2.0}, True),
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, True),
+    "hrm_text": ({"head_dim": 8}, True),  # it runs each layer several times
     "mamba": ({}, False),
 }
 

@@ -32,18 +32,19 @@ class Control(Observer):
 
     folder: RunFolder
     summary: Summary
-    discards_weights = True
+    is_control = True
 
     def settings(self) -> Settings:
         run = self.folder.path.absolute()
         tree = read_config(run)
-        if not any(run.glob(f"{CONTROL}/checkpoints/step-*")):  # of a run that has gone on since
+        rate = tree["trainer"]["lr"] * checkpoints.rate_factor(len(self.summary.rewinds))
+        has_begun = any(run.glob(f"{CONTROL}/checkpoints/step-*"))
+        if not has_begun or read_config(run / CONTROL)["trainer"]["lr"] != rate:  # its run may have gone on since
             shutil.rmtree(run / CONTROL, ignore_errors=True)
         start = self.summary.start
         # A fork has kept its start, unless the control came with a resume.
         fork = tree["fork"] if start and not checkpoints.is_saved(run, start) else f"{run}:{start}"
         own: Tree = {"fork": fork, "control": False, "name": None, "tracker": []}
-        rate = tree["trainer"]["lr"] * checkpoints.rate_factor(len(self.summary.rewinds))
         own["trainer"] = tree["trainer"] | {"shuffle_rewards": True, "lr": rate}
         own["eval"] = tree["eval"] | {"every": 0}
         own["checkpoint"] = tree["checkpoint"] | {"keep": 1, "best": False}

@@ -15,8 +15,8 @@ class Ending(NamedTuple):
 class Observer:
     """A search, or a caller in Python. It sees no step of a warm start."""
 
-    # Whether the run is there only for its score, as a control is.
-    discards_weights = False
+    # A control is there only for its score: it keeps no weights, and gives no advice.
+    is_control = False
 
     async def after_step(self, step: int, metrics: dict[str, float]) -> Ending | None:
         return None

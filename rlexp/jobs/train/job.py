@@ -266,7 +266,7 @@ async def _run(loop: Loop, state: RunState, obstacle: str, constant: Callable[[H
             recorder.close("failed", describe(error))
         raise
     finally:
-        if state.observer.discards_weights and has_control(recorder.path.parent):
+        if state.observer.is_control and has_control(recorder.path.parent):
             await checkpoints.delete_all(recorder.path, loop.learner.forget)
     if ending.reason:
         print(f"Stopped at step {recorder.progress.step}. {ending.reason}")

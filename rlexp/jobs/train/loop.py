@@ -160,7 +160,7 @@ class Loop:
             await self.learner.export(folder)
             trained_on.write(folder, trained_on.of_run(self.recorder.path))
 
-        if self.observer.discards_weights:
+        if self.observer.is_control:
             return
         async with self._deadline("Saving the model"):
             await write_folder(self.recorder.path / "model", write)
@@ -204,7 +204,7 @@ class Loop:
             self.recorder.metrics(await self.evaluate(), own_line=False)
             if self.recorder.has_collapsed:  # by the held-out tasks too
                 raise Collapsed(f"Stopped at step {self.recorder.progress.step}, as the model has collapsed.")
-        if not (is_over or self.observer.discards_weights):  # advice for a control would mislead
+        if not (is_over or self.observer.is_control):  # advice for a control would mislead
             self._once.warn_of({finding["kind"]: describe_finding(finding) for finding in self.recorder.findings})
 
     async def _update(self, batch: Batch) -> Outcome:

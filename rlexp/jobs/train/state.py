@@ -42,7 +42,7 @@ class RunState:
     @property
     def gives_verdict(self) -> bool:
         """A warm start and a control are part of another run's."""
-        return not (self.warm_start or self.observer.discards_weights)
+        return not (self.warm_start or self.observer.is_control)
 
     @property
     def is_saved(self) -> bool:

@@ -20,8 +20,8 @@ def run_job(path: Path, number: int) -> None:
     settings = start_or_resume(subject.config, subject.folder)
     store = subject.folder / "mlflow.db" if sweep.submitit is not None else subject.store
     summary = Summary(id=subject.id, name=subject.name, sweep=sweep.id, mlflow_store=str(store))
-    rung = sweep.jobs[number].rung
-    run.run_job(settings, summary, None if rung is None else Halving(subject.folder, rung))
+    passed = sweep.jobs[number].passed
+    run.run_job(settings, summary, None if passed is None else Halving(subject.folder, len(passed)))
 
 
 def _stop_with_the_sweep() -> None:

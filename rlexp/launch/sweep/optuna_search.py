@@ -99,11 +99,15 @@ class OptunaSearch:
         study = optuna.create_study(direction="maximize", sampler=sampler, storage=storage, study_name=name)
         states = optuna.trial.TrialState
         for trial in trials:
+            is_judged = trial.state != "failed"
+            # TPE puts any complete trial, even one that collapsed, above all pruned ones. So it sees the first rung's.
+            state = "finished" if is_judged and not storage else trial.state
+            value = trial.at_rungs[0] if trial.at_rungs and not storage else trial.value if is_judged else None
             curve = {step: fmean(own.choosing.values()) for step, own in trial.evaluations.items()}
             study.add_trial(
                 optuna.trial.create_trial(
-                    state={"finished": states.COMPLETE, "pruned": states.PRUNED, "failed": states.FAIL}[trial.state],
-                    value=None if trial.state == "failed" else trial.value,
+                    state={"finished": states.COMPLETE, "pruned": states.PRUNED, "failed": states.FAIL}[state],
+                    value=value,
                     params=dict(trial.params),
                     distributions=self._space,
                     intermediate_values=curve,

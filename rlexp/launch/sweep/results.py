@@ -43,7 +43,7 @@ def ending(folder: Path, job: SweepJob) -> str | None:
         patience = [config["trainer"]["no_signal_patience"] for config in (read_config(folder), job.config)]
         return None if patience[1] > patience[0] else "no_signal"
     if summary.status == "pruned":
-        return "pruned" if summary.steps >= rung_steps(folder)[job.rung or 0] else None
+        return "pruned" if summary.steps >= rung_steps(folder)[len(job.passed or ())] else None
     if summary.status == "collapsed":
         return "collapsed" if read_config(folder).get("stop") == job.config.get("stop") else None
     if summary.status == "done" and job.config.get("control") and not has_control(folder):

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import chdir
+from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 
 from rlexp.config.build import validate
 from rlexp.config.grammar import is_sweep, key_of, sweep
 from rlexp.config.tree import merge
 from rlexp.core.errors import UserError
 from rlexp.launch.sweep import planning, results
-from rlexp.launch.sweep.halving import promoted, rung_steps
+from rlexp.launch.sweep.halving import promoted
 from rlexp.launch.sweep.optuna_search import OptunaSearch
 from rlexp.launch.sweep.request import Request, is_for_the_sweep
 from rlexp.launch.sweep.seed_search import SeedSearch
@@ -84,16 +84,17 @@ def add_jobs(sweep: Sweep, proposals: Sequence[Proposal]) -> list[Settings]:
             added.append(planning.add_job(sweep, [*sweep.search["overrides"], *varied], varied, folders))
             sweep.jobs[-1].params = dict(params)
             if sweep.command == "train" and sweep.search["options"].get("prune"):
-                sweep.jobs[-1].rung = 0
+                sweep.jobs[-1].passed = []
     return added
 
 
 def promote(path: Path, sweep: Sweep) -> list[int]:
     """The numbers of the trials that now have steps to train. A short trial's rungs may fall on one step."""
     folders = sweep.folders(path)
-    while numbers := [trial.number for trial in promoted(trials_of(path, sweep))]:
-        for number in numbers:
-            sweep.jobs[number].rung = (sweep.jobs[number].rung or 0) + 1
+    while going_on := promoted(trials_of(path, sweep)):
+        for trial in going_on:
+            sweep.jobs[trial.number].passed = list(trial.at_rungs)
+        numbers = [trial.number for trial in going_on]
         if left := [number for number in numbers if not results.ending(folders[number], sweep.jobs[number])]:
             return left
     return []
@@ -113,7 +114,6 @@ def trials_of(path: Path, sweep: Sweep) -> list[Trial]:
                 f"Job {number} has too few held-out tasks to split in two. Raise eval.tasks in a new sweep."
             )
         summary = Summary.read(folder) if evaluations else Summary()
-        reached = rung_steps(folder)[: job.rung + 1] if evaluations and job.rung is not None else []
         trial = Trial(
             number=number,
             varied=job.varied,
@@ -121,7 +121,8 @@ def trials_of(path: Path, sweep: Sweep) -> list[Trial]:
             state="failed" if not evaluations else "pruned" if ending == "pruned" else "finished",
             evaluations=evaluations,
             steps=summary.steps - summary.start,
-            at_rungs=[fmean(evaluations[step].choosing.values()) for step in reached if step in evaluations],
         )
+        if evaluations and ending != "collapsed":  # its place goes to the next best
+            trial = replace(trial, at_rungs=[*(job.passed or ()), *([trial.value] if ending == "pruned" else [])])
         trials.append(trial)
     return trials
