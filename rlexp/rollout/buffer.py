@@ -90,6 +90,12 @@ class Buffer:
         self._taken += len(batch.groups) + len(batch.replaced)
         return batch
 
+    def start_ahead(self, version: int) -> None:
+        """Sets the next step's groups going, as `take` would."""
+        sources = self.sources()
+        for source, quota in self.mix.plan(sources, self.limits.groups, dict.fromkeys(sources, 0)).quotas.items():
+            source.top_up(quota - len(source.pending_groups), version)
+
     async def close(self) -> list[Group]:
         return [group for source in self.sources() for group in await source.close()]
 

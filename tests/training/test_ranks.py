@@ -21,6 +21,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from transformers import AutoModelForCausalLM
 
 from rlexp.core.models import Model
+from rlexp.jobs.train.loop import Loop
 from rlexp.runtime.local import LocalCluster
 from rlexp.training import links
 from rlexp.training.backend import Job
@@ -252,3 +253,20 @@ def test_no_rank_holds_the_whole_model_while_it_loads_or_saves(kind, monkeypatch
 @pytest.mark.parametrize(("kind", "options"), [("qwen3_5", {}), ("gemma3", {}), ("gpt_oss", {"lora_rank": 4})])
 def test_a_family_is_sharded_like_any_model(kind, options):
     assert_two_ranks_are_one(make_family(kind), "fsdp", options, cpu_ranks=2)
+
+
+@pytest.mark.long
+def test_the_next_step_samples_during_an_evaluation_and_trains_on_the_same_groups(toy, rlexp, monkeypatch):
+    under_way = []
+    evaluate = Loop.evaluate
+
+    async def watched(loop):
+        under_way.append(len(loop.sources.sources()[0].pending_groups))
+        return await evaluate(loop)
+
+    monkeypatch.setattr(Loop, "evaluate", watched)
+    job = [*toy, "eval.every=1", "tracker=none", "trainer.lr=1e-4"]
+    assert rlexp(*job, "output_dir=one").status == rlexp(*job, "backend.cpu_ranks=2").status == 0
+    assert under_way == [0, 0, 0, 0, 0, 4, 4, 0]
+    ours, theirs = ([line["response"] for line in lines(f"{run}/episodes/train.jsonl")] for run in ("run", "one"))
+    assert ours == theirs

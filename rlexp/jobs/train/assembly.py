@@ -24,7 +24,7 @@ from rlexp.jobs.train.state import RunState
 from rlexp.jobs.train.warm_start import WarmStart
 from rlexp.jobs.train.workers import in_workers
 from rlexp.models.chat import ChatFormat
-from rlexp.models.settings import Site
+from rlexp.models.settings import LocalOptions, Site
 from rlexp.plan.describe import describe_choices, describe_pilot
 from rlexp.plan.plan import Plan
 from rlexp.plan.settings import Settings
@@ -100,8 +100,9 @@ async def assemble(
     )
     evaluations = [(one, runners[one.name, "eval"]) for one in plan.evaluations]
     recorder = Recorder(settings, folder, summary, progress, resumed)
+    is_apart = not (weights.handle and isinstance(plan.placement.sampler, LocalOptions))
     loop = Loop(
-        options=LoopOptions.of(plan, summary.derived),
+        options=LoopOptions.of(plan, summary.derived, is_apart),
         sources=sources,
         evaluator=Evaluator(evaluations, run.eval.threshold, sources, teacher, display),
         teacher=teacher,

@@ -68,9 +68,11 @@ class LoopOptions:
     # Seconds for one call of the learner.
     timeout: float
     stops_on_collapse: bool
+    # Whether the next step samples while an evaluation or a checkpoint is under way.
+    samples_ahead: bool
 
     @classmethod
-    def of(cls, plan: Plan, derived: Collection[str]) -> "LoopOptions":
+    def of(cls, plan: Plan, derived: Collection[str], is_sampler_apart: bool) -> "LoopOptions":
         settings = plan.now
         return cls(
             trainer=settings.trainer,
@@ -82,6 +84,8 @@ class LoopOptions:
             stage_ends=[stage.after for stage in settings.run.stages],
             timeout=settings.backend.timeout,
             stops_on_collapse=settings.run.stop.on_collapse != "continue",
+            # With staleness, and from services, groups are always under way.
+            samples_ahead=is_sampler_apart and not (settings.trainer.max_staleness or settings.serves),
         )
 
 
@@ -185,6 +189,8 @@ class Loop:
             self._once.warn_of(logprob_gap.gap_warning(metrics))
             if progress.step == trainer.steps:
                 await self._wind_down()
+            elif not stalled:
+                self._sample_ahead()
             if self._evaluation_is_due or (stalled and progress.fates.get("trained")):
                 metrics |= await self.evaluate()
         finally:
@@ -195,6 +201,13 @@ class Loop:
         if stalled:
             raise stalled
         return metrics
+
+    def _sample_ahead(self) -> None:
+        """The weights are those that the next step would sample from, and a resume draws its groups again."""
+        options = self.options
+        pauses = self._evaluation_is_due or self._due(options.checkpoint_every)
+        if options.samples_ahead and pauses and self.recorder.progress.step not in options.stage_ends:
+            self.sources.buffer.start_ahead(self.recorder.summary.weights_version)
 
     async def _act_on_findings(self, is_over: bool) -> None:
         """Those of the last step are left to the verdict."""
