@@ -13,6 +13,8 @@ from mlflow import MlflowClient
 
 from rlexp.rollout.diagnostics import is_repetitive
 from rlexp.runs.verdict import judge
+from rlexp.runs.verdict.change import replies
+from rlexp.runs.verdict.findings import _collapse
 from rlexp.runs.verdict.history import History
 
 CODE = """
@@ -228,6 +230,20 @@ def test_each_tasks_change_goes_to_the_first_stage_that_failed():
     verdict = judge(history_of(before, after))
     assert verdict["parts"] == pytest.approx({"finishing": 0.2 - 0.1, "form": 0.2, "right": 0.2, "other_terms": 0})
     assert verdict["constant"] == {"reply": "4", "reward": 1, "measured": False}
+
+
+@pytest.mark.parametrize(("solved", "collapsed"), [(20, False), (1, True)])
+def test_one_reply_to_all_tasks_is_no_collapse_while_it_solves_more_of_them(solved, collapsed):
+    """As on Lean, where `grind` is a way station, and a few batches may draw only theorems that it fails on."""
+    before = [[(int(task < 1), False, f"try {task}")] for task in range(40)]
+    after = [[(int(task < solved), False, "grind")] for task in range(40)]
+    history = history_of(before, *[[]] * 8, after)
+    history.config = history.config | {"trainer": {"lr": 1e-5}}
+    for step, reward in enumerate([0, 0.3, 0.6, 0.7, 0.7, 0.7, 0, 0, 0], 1):
+        history.steps.append({"step": step, "reward/mean": reward, "groups/usable": 0.5})
+        history.training[step] = list(replies(history.last if step > 1 else history.first))
+    history.training = {step: history.training[step] for step in (1, 7, 8, 9)}
+    assert bool(_collapse(history, None)) == collapsed
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -135,10 +135,18 @@ def _collapse(history: History, hack: Finding | None) -> Finding | None:
 
 def _holds_up(history: History) -> bool:
     """A few steps may just have drawn hard or alike tasks. The held-out tasks then show nothing wrong."""
-    if not _is_up_to_date(history) or _degeneration(list(change.replies(history.last))):
+    if not _is_up_to_date(history):
         return False
+    if kind := _degeneration(list(change.replies(history.last))):  # one reply for all tasks may be a way station
+        gain = change.between(history.rl_start, history.last, history, _correctness)
+        if kind == "empty" or not (gain and gain.rose):
+            return False
     changes = (change.between(one, history.last, history) for one in history.evaluations.values())
     return not any(one and one.fell for one in changes)
+
+
+def _correctness(reply: Reply) -> float:
+    return reply.reward if reply.verified is None else reply.verified
 
 
 def _has_crashed(history: History) -> bool:
