@@ -51,7 +51,9 @@ class RunState:
     @property
     def hint(self) -> str:
         assert self.folder
-        return how_to_resume(self.folder.path if self.gives_verdict else self.folder.path.parent)
+        if self.warm_start:
+            return how_to_resume(self.warm_start.run)
+        return how_to_resume(self.folder.path.parent if self.observer.is_control else self.folder.path)
 
 
 def take_up(settings: Settings, state: RunState, stack: AsyncExitStack) -> bool:
