@@ -21,6 +21,8 @@ PATIENCE = 10
 # Of the way from the worst to the best that a run has been, a collapse keeps less than this share.
 RUINED = 0.25
 CRASH_STEPS = 5
+# After a collapse in the first steps, the rate was far too high. The advice errs low, which ruins no weights.
+SUDDEN_RATE = 0.01
 # Of groups: with less signal than this, the tasks are at fault.
 LITTLE_SIGNAL = 0.1
 SAMPLE_CHARS = 160
@@ -123,8 +125,7 @@ def _collapse(history: History, hack: Finding | None) -> Finding | None:
         overrides = hack.overrides if hack else []
     else:
         advice = "Too high a rate is the usual cause."
-        is_sudden = len(history.steps) <= PATIENCE  # the rate was then far too high
-        overrides = [_rate(history, REWIND_RATE ** (1 + is_sudden))]
+        overrides = [_rate(history, SUDDEN_RATE if len(history.steps) <= PATIENCE else REWIND_RATE)]
     if (step := step_to_return_to(history)) > history.start:
         kept = shlex.join([f"fork={history.run}:{step}", *overrides])
         advice += f" The best weights are kept, in checkpoints/best at step {step}. To go on from there: rlexp {kept}"
