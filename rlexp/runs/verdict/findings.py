@@ -4,7 +4,7 @@ import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from statistics import fmean
 
 from rlexp.core.errors import shorten
@@ -125,7 +125,9 @@ def _collapse(history: History, hack: Finding | None) -> Finding | None:
         overrides = hack.overrides if hack else []
     else:
         advice = "Too high a rate is the usual cause."
-        overrides = [_rate(history, SUDDEN_RATE if len(history.steps) <= PATIENCE else REWIND_RATE)]
+        ruined = [value - floor <= RUINED * (peak - floor) for value in values]
+        began = len(values) - len(list(takewhile(bool, reversed(ruined))))
+        overrides = [_rate(history, SUDDEN_RATE if began <= PATIENCE else REWIND_RATE)]
     if (step := step_to_return_to(history)) > history.start:
         kept = shlex.join([f"fork={history.run}:{step}", *overrides])
         advice += f" The best weights are kept, in checkpoints/best at step {step}. To go on from there: rlexp {kept}"
