@@ -16,7 +16,9 @@ for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
 # Without AVX-512, oneDNN loses more by transposing a weight for the backward pass than it gains.
 WIDE = torch.backends.cpu.get_cpu_capability() == "AVX512"
-# With it, from so many outputs on, as in a head, the default BLAS takes twice as long for a weight's gradient.
+# It is also a fifth slower than the default BLAS from so many rows on, unless the weight is packed.
+MANY_ROWS = 256
+# With AVX-512, from so many outputs on, as in a head, the default BLAS takes twice as long for a weight's gradient.
 MANY_OUTPUTS = 16_384
 
 
@@ -50,7 +52,8 @@ class FastLinears:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not x.numel():  # an expert that was given no token
+    rows = x.shape[:-1].numel()  # an expert may be given no token
+    if not rows or (rows >= MANY_ROWS and not WIDE and not weight.is_mkldnn):
         return nn.functional.linear(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
