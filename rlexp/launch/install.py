@@ -3,7 +3,9 @@
 import importlib.util
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
@@ -15,6 +17,7 @@ from rlexp.core.machine import visible_gpus
 from rlexp.core.options import Options
 from rlexp.core.secrets import redact
 from rlexp.core.seeds import digest
+from rlexp.launch import word_lists
 from rlexp.runtime import programs
 
 SECONDS = 3600
@@ -31,12 +34,15 @@ class Recipe(Options):
     pip: list[str] = []
     # In place of `pip` where there is no GPU, beside the CPU build of torch.
     without_gpu: list[str] = []
+    # Installed beside rlexp first.
+    plugins: list[str] = []
 
 
 OWN = {
     "lean": Recipe(about="Lean 4.33, for env=lean. It takes about 4 GB", conda=["lean4=4.33.0"]),
     # With our torch. Stock TRL takes this release, and not that of the `vllm` extra.
     "vllm": Recipe(about="vLLM 0.32, for sampler=vllm on a GPU", pip=["vllm==0.32.0"]),
+    "wordle": Recipe(about="Wordle and other word games, with NLTK's data", plugins=["textarena", "verifiers"]),
 }
 
 
@@ -56,6 +62,7 @@ def install(names: Sequence[str], gpu: bool | None) -> None:
         plugin = _plugin_for(name)
         if name in OWN:
             recipes[name] = OWN[name]
+            plugins |= {one.name: one for one in shipped.plugins() if one.name in OWN[name].plugins}
         elif not plugin:
             raise UserError(f"There is no {name!r} to install. {suggest(name, available())}")
         else:
@@ -104,21 +111,27 @@ def _set_up(name: str, recipe: Recipe, gpu: bool) -> None:
             return print(f"{name} is in {folder} already.")
         print(f"Installing {name} into {folder}…", flush=True)
         marker.unlink(missing_ok=True)
-        if not recipe.conda:
-            _run([sys.executable, "-m", "venv", str(folder)], name)
-        elif conda := next(filter(None, map(shutil.which, CONDAS)), None):
-            verb = "install" if (folder / "conda-meta/history").exists() else "create"
-            channel = ["--override-channels", "--channel", "conda-forge"]
-            _run([conda, verb, "--yes", "--quiet", "--prefix", str(folder), *channel, *recipe.conda], name)
+        if name == "wordle":
+            word_lists.fill(folder, partial(_conda, name))
+        elif recipe.conda:
+            _conda(name, folder, recipe.conda)
         else:
-            elan = " Or install Lean 4.33 with elan." if name == "lean" else ""
-            raise UserError(f"{name} comes from conda-forge. Put micromamba, mamba or conda on the PATH.{elan}")
+            _run([sys.executable, "-m", "venv", str(folder)], name)
         python = str(folder / "bin/python")
         if on_cpu:
             _cpu_torch(python)
         if packages:
             _run([python, "-m", "pip", "install", "--quiet", *packages, *([TORCH] if on_cpu else [])], name)
         marker.write_text(wanted)
+
+
+def _conda(name: str, folder: Path, arguments: list[str], env: Mapping[str, str] | None = None) -> None:
+    if not (conda := next(filter(None, map(shutil.which, CONDAS)), None)):
+        elan = " Or install Lean 4.33 with elan." if name == "lean" else ""
+        raise UserError(f"{name} comes from conda-forge. Put micromamba, mamba or conda on the PATH.{elan}")
+    verb = "install" if (folder / "conda-meta/history").exists() else "create"
+    channel = ["--override-channels", "--channel", "conda-forge"]
+    _run([conda, verb, "--yes", "--quiet", "--prefix", str(folder), *channel, *arguments], name, env)
 
 
 def _cpu_torch(python: str) -> None:
@@ -139,9 +152,9 @@ def _lock(name: str) -> FileLock:
     return FileLock(files.cache_folder(f".{name}.lock"), timeout=SECONDS)
 
 
-def _run(argv: list[str], what: str) -> None:
+def _run(argv: list[str], what: str, env: Mapping[str, str] | None = None) -> None:
     try:
-        programs.run(argv, SECONDS)
+        programs.run(argv, SECONDS, env=env)
     except programs.ProgramFailed as failure:
         raise Fault(
             f"{what} could not be installed. Mend the cause, and run this again:\n{redact(failure.output)}"

@@ -1,12 +1,15 @@
 """`rlexp install` and `rlexp docs`. tests/jobs/test_real.py installs from a wheel."""
 
+import json
 import os
+import pickle
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, write
 
 from rlexp.config import registry
+from rlexp.launch import install, word_lists
 
 
 @pytest.fixture
@@ -47,6 +50,28 @@ def test_a_failed_install_is_tried_again_and_a_finished_one_is_not(rlexp, monkey
     assert [rlexp("install", "lean").status for _ in range(2)] == [0, 0]
     assert len(Path("calls").read_text().splitlines()) == 2
     assert "Did you mean lean?" in rlexp("install", "leen").err
+
+
+@pytest.mark.parametrize("reachable", [True, False])
+def test_wordle_takes_nltks_data_from_nltk_or_else_from_conda(rlexp, monkeypatch, tmp_path, reachable):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:/usr/bin:/bin")
+    monkeypatch.setattr(install, "_install_plugins", (plugins := []).extend)
+    for file in (word_lists.WORDS / "en", *word_lists.PARTS[: 3 if reachable else 1]):
+        write(f"served/{file}", '"nltk"')
+    write("nltk/__init__.py", "")
+    write("nltk/downloader.py", "import shutil, sys; shutil.copytree('served', sys.argv[3], dirs_exist_ok=True)")
+    write("package/lib/nltk_data/corpora/words/en", '"conda"').chmod(0o664)
+    Path("package/averaged_perceptron_tagger.pickle").write_bytes(pickle.dumps(({"bias": {}}, {"a": "DT"}, {"NN"})))
+    write("bin/micromamba", '#!/bin/sh\nmkdir "$CONDA_PKGS_DIRS" && cp -pr package "$5"').chmod(0o755)
+    assert rlexp("install", "wordle").status == 0
+    folder = tmp_path / "rlexp/wordle"
+    found = [json.loads((folder / file).read_text()) for file in (word_lists.WORDS / "en", *word_lists.PARTS)]
+    assert found == (["nltk"] * 4 if reachable else ["conda", {"bias": {}}, {"a": "DT"}, ["NN"]])
+    assert reachable or not (folder / "corpora/words/en").stat().st_mode & 0o022
+    assert sorted(os.listdir(folder)) == [".installed", "corpora", "taggers"]
+    assert [plugin.name for plugin in plugins] == ["textarena", "verifiers"]
 
 
 def test_every_plugin_can_be_installed_and_read_about(rlexp):

@@ -19,6 +19,8 @@ from typing import Any
 
 NEED_A_MODEL = ("Debate", "GuessWho", "ScenarioPlanning", "TwentyQuestions")
 START_SECONDS = 30
+# Their constructors only load word lists, which takes seconds and 40 MB, and which no game changes.
+WORD_GAMES = ("Codenames", "DontSayIt", "SpellingBee", "WordChains", "WordLadder", "Wordle")
 # These games pick a move out of any list of them, such as their own prompt. A pattern's group tells moves apart.
 MOVES = {
     "IteratedMatchingPennies": r"\[\s*([ht])(?:eads|ails)?\s*\]",
@@ -79,6 +81,16 @@ def find(name: str) -> Any:
     return ENV_REGISTRY.get(f"{name}-train", ENV_REGISTRY[name])
 
 
+_unplayed: dict[str, Any] = {}
+
+
+def unplayed(make: Any, options: dict[str, Any]) -> Any:
+    key = repr((make, options))
+    if key not in _unplayed:
+        _unplayed[key] = make(**options)
+    return _unplayed[key]
+
+
 class Game:
     def __init__(self, name: str, options: dict[str, Any], players: int, seed: int) -> None:
         import numpy
@@ -93,7 +105,9 @@ class Game:
         options = copy.deepcopy(spec.kwargs) | options
         if kind == "NimEnv":  # or there would be one position, and none to hold out
             options["piles"] = [random.randint(1, most) for most in options["piles"]]
-        self.env = self.wrapped = make(**options)
+        template = unplayed(make, options) if self.family in WORD_GAMES else None
+        self.shared = vars(template) if template else {}
+        self.env = self.wrapped = copy.copy(template) if template else make(**options)
         wrappers = spec.default_wrappers or []
         for wrapper in wrappers:
             if issubclass(wrapper, textarena.ActionWrapper):
@@ -104,7 +118,8 @@ class Game:
 
     def opening(self) -> str:
         """Equal for games that start alike, hidden state included."""
-        state = re.sub(r" at 0x\w+", "", repr([vars(self.env) | {"seed": None}, vars(self.env.state)]))
+        own = {name: value for name, value in vars(self.env).items() if name not in self.shared}
+        state = re.sub(r" at 0x\w+", "", repr([own | {"seed": None}, vars(self.env.state)]))
         return hashlib.sha256(state.encode(errors="replace")).hexdigest()[:16]
 
     def move(self, action: str) -> dict[str, Any]:
@@ -188,8 +203,7 @@ def explained(error: BaseException) -> dict[str, Any]:
     if isinstance(error, Refused):
         return {"refused": str(error)}
     if isinstance(error, LookupError) and "nltk.download" in str(error):
-        fix = "python -m nltk.downloader words averaged_perceptron_tagger_eng"
-        return {"refused": f"it needs NLTK's data, which is never downloaded for you. Run `{fix}`"}
+        return {"refused": "it needs NLTK's data. Run `rlexp install wordle`"}
     if isinstance(error, SyntaxError) and error.msg.startswith("f-string") and sys.version_info < (3, 12):
         return {"refused": "its code needs Python 3.12 or later"}
     return {"failed": f"{type(error).__name__}: {str(error)[:300]}"}

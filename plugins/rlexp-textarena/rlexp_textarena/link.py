@@ -10,7 +10,7 @@ import rlexp
 
 SILENT_SECONDS = 300
 # No key of a model's API is handed on.
-PASSED = ("HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "NLTK_DATA", "PYTHONPATH")
+PASSED = ("HOME", "LANG", "LC_ALL", "LD_LIBRARY_PATH", "PYTHONPATH")
 
 
 class Link:
@@ -50,4 +50,6 @@ class Link:
 def _new_process() -> rlexp.WorkerProcess:
     variables = {name: os.environ[name] for name in PASSED if name in os.environ}
     variables |= {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1"}
+    installed = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlexp/wordle").expanduser().absolute()
+    variables["NLTK_DATA"] = os.pathsep.join([os.environ.get("NLTK_DATA", ""), str(installed)])
     return rlexp.WorkerProcess(f"{Path(__file__).with_name('host.py')}:Host", env=variables)

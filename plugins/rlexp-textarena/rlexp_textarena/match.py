@@ -9,9 +9,16 @@ from rlexp_textarena.solvers import Messages
 
 Turn = dict[str, Any]
 # These games take any text as a move, even none.
-ANY_TEXT = ("IteratedPrisonersDilemma", "SimpleBlindAuction", "SimpleNegotiation", "Taboo", "ThreePlayerIPD")
+ANY_TEXT = (
+    "DontSayIt",
+    "IteratedPrisonersDilemma",
+    "SimpleBlindAuction",
+    "SimpleNegotiation",
+    "Taboo",
+    "ThreePlayerIPD",
+)
 # It takes no skill to finish these within the rules.
-EASILY_FINISHED = (*ANY_TEXT, "IteratedTwoThirdsAverage", "MemoryGame", "PublicGoodsGame")
+EASILY_FINISHED = (*ANY_TEXT, "Codenames", "IteratedTwoThirdsAverage", "MemoryGame", "PublicGoodsGame")
 # These pay a tie of all players as a win for each, which one constant reply achieves in self-play.
 TIE_WINS = ("MarketEntryGame", "PublicGoodsGame")
 

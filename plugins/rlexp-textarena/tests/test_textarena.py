@@ -142,13 +142,13 @@ def test_a_move_may_be_repeated_but_not_hedged(reply, first):
     assert episode.score.roles == {"player0": first, "player1": -first}
 
 
-@pytest.mark.parametrize("game", match.ANY_TEXT)
+@pytest.mark.parametrize("game", sorted({*match.ANY_TEXT} - {*host.WORD_GAMES}))
 def test_an_empty_reply_forfeits(game):
     (episode,) = episodes(lambda _: "<think>hm</think> ", game=f"{game}-v0")
     assert episode.score.roles[episode.calls[0].role] == -1 and "empty" in episode.score.reason
 
 
-@pytest.mark.parametrize("game", [*match.EASILY_FINISHED, "Snake", "Surround"])
+@pytest.mark.parametrize("game", sorted({*match.EASILY_FINISHED, "Snake", "Surround"} - {*host.WORD_GAMES}))
 def test_one_reply_for_every_turn_earns_nothing(game):
     (episode,) = episodes(lambda _: "[7]", game=f"{game}-v0")
     assert episode.score.value <= 0

@@ -5,13 +5,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from rlexp_textarena import TextArena, link
+from helpers import need
+from rlexp_textarena import TextArena, host, link
 
 import rlexp
+from rlexp.core.files import cache_folder
 from rlexp.jobs.check import audit
 from rlexp.jobs.check.report import Line
 
 README = Path(__file__).parents[1] / "README.md"
+WORDS = (*host.WORD_GAMES, "Hangman", "LetterAuction", "WordSearch")
 
 
 def first_variants():
@@ -41,10 +44,8 @@ def findings(game):
 
 
 @pytest.fixture
-def two_processes(monkeypatch, tmp_path):
+def two_processes(monkeypatch):
     """All games share them, as new ones for each would take most of the time."""
-    monkeypatch.setenv("HOME", str(tmp_path))  # where NLTK would find its data
-    monkeypatch.delenv("NLTK_DATA", raising=False)
     first = link._new_process()
     second = link._new_process()
 
@@ -64,9 +65,12 @@ def two_processes(monkeypatch, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_the_readme_lists_the_games_that_fail(offline, two_processes):
+@pytest.mark.parametrize("of_words", [False, True], ids=["others", "word_games"])
+def test_the_readme_lists_the_games_that_fail(offline, two_processes, of_words):
+    need(not of_words or cache_folder("wordle/.installed").exists(), "needs `rlexp install wordle`")
     newer = re.search(r"\| ([\w, ]+) \| They need Python 3\.12", README.read_text())[1].split(", ")
     unknown = newer if sys.version_info >= (3, 12) else []
     games = {game.partition("-v0")[0]: game for game in first_variants()}
-    failing = {name: found for name, game in games.items() if name not in unknown and (found := findings(game))}
-    assert failing == {name: found for name, found in listed().items() if name not in unknown}
+    games = {name: game for name, game in games.items() if name not in unknown and (name in WORDS) == of_words}
+    failing = {name: found for name, game in games.items() if (found := findings(game))}
+    assert failing == {name: found for name, found in listed().items() if name in games}

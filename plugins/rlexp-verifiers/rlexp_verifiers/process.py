@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import rlexp
+from rlexp_verifiers import cache
 from rlexp_verifiers.shared import NO_KEY, VERSION, Json
 
 SERVER = f"{Path(__file__).parent}/worker/boot.py:make_server"
@@ -32,7 +33,8 @@ def variables(passed: Sequence[str]) -> dict[str, str]:
     """The driver's, without any secret that the user has not named."""
     kept = {k: v for k, v in os.environ.items() if k in passed or not (k in DROPPED or SECRET.search(k))}
     direct = ",".join(filter(None, [kept.get("no_proxy") or kept.get("NO_PROXY"), "127.0.0.1,localhost"]))
-    return {"PRIME_API_KEY": NO_KEY} | kept | FIXED | {"no_proxy": direct, "NO_PROXY": direct}
+    words = os.pathsep.join([kept.get("NLTK_DATA", ""), str(cache.root().with_name("wordle"))])
+    return {"PRIME_API_KEY": NO_KEY} | kept | FIXED | {"no_proxy": direct, "NO_PROXY": direct, "NLTK_DATA": words}
 
 
 class Worker:
