@@ -1,7 +1,7 @@
 # @package _global_
-# DeepSWE-32B: an agent that mends repositories. On 64 GPUs. Not run at this scale. Give it env.path: Harbor task folders.
+# DeepSWE-32B: an agent that mends repositories. On 64 GPUs. Not run at this scale.
 defaults:
-  - override /env: harbor
+  - override /env: r2e_gym
   - override /agent: bash
   - override /sandbox: apptainer
 model: {name: Qwen/Qwen3-32B}

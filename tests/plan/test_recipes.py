@@ -42,7 +42,7 @@ def test_a_published_recipe_yields_a_slurm_script(rlexp, monkeypatch, name, gpus
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     own = [f"env.path={write_rows('rows.jsonl', [{'prompt': '?', 'answer': '!'}])}"] * (name == "expert_router")
     own += [f"env.path={make_task('tasks/one').parent}"] * (name == "deepswe")
-    assert not own or "Set env.path" in rlexp("slurm", f"experiment={name}").err
+    assert name != "expert_router" or "Set env.path" in rlexp("slurm", f"experiment={name}").err
     done = rlexp("slurm", f"experiment={name}", *own)
     assert f"--nodes={gpus // 8}\n" in done.out and "--gres=gpu:8" in done.out, done.err
     assert subprocess.run(["bash", "-n"], input=done.out, text=True).returncode == 0
@@ -62,9 +62,7 @@ def test_a_published_recipe_yields_a_slurm_script(rlexp, monkeypatch, name, gpus
 def test_a_published_recipe_is_estimated_to_fit_80_gb(
     tiny, monkeypatch, name, billions, layers, hidden, heads, kv_heads, inner, context
 ):
-    settings = load_settings(
-        [f"experiment={name}", "cluster.gpu_gb=80", *["env.path=."] * (name in ("expert_router", "deepswe"))]
-    )
+    settings = load_settings([f"experiment={name}", "cluster.gpu_gb=80", *["env.path=."] * (name == "expert_router")])
     layout = Placement(learner_gpus=PUBLISHED[name], ranks=PUBLISHED[name], sampler=settings.sampler, reason="")
     sizes = {"layers": layers, "hidden": hidden, "heads": heads, "inner": inner, "context": context}
     count = int(billions * 1e9)

@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -21,10 +21,13 @@ from rlexp.core.sandbox import Box, Run, Spec
 from rlexp.core.secrets import MARK, redact
 from rlexp.core.seeds import digest
 from rlexp.core.waiting import off_the_clock
+from rlexp.data.text import read_text
+from rlexp.integrations.harbor.artifacts import carry
 from rlexp.integrations.harbor.fetching import fetched
 from rlexp.integrations.harbor.folder import Folder, find_tasks
 from rlexp.integrations.harbor.planted import Sweeper
-from rlexp.integrations.harbor.spec import compose_file, make_spec
+from rlexp.integrations.harbor.spec import HOST, compose_file, make_spec
+from rlexp.integrations.harbor.tools import Prepared, prepare
 from rlexp.integrations.harbor.verifier import (
     CHORE_SECONDS,
     TAIL_BYTES,
@@ -33,13 +36,16 @@ from rlexp.integrations.harbor.verifier import (
     may_not_work_here,
     run_script,
     run_tests,
+    text_in,
     upload,
+    what_was_lacking,
 )
 from rlexp.sandboxes.terminal import Terminal
 
 log = logging.getLogger(__name__)
 
 UNSTATED_SECONDS = 1800
+ORACLE_LOG = "/logs/agent/oracle.txt"
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,8 @@ class Harbor(Environment):
     """Replays each Dockerfile on this image instead of the task's. `host` is this machine's own programs."""
     skip_run: str = ""
     """A regular expression. RUN steps that hold a match are left out, as in apt-get with image=host."""
+    prepare_tests: bool = True
+    """Runs the install commands of tests/test.sh once, at set-up, so that grading needs no network."""
     keep_running: list[str] = []
     """Tasks whose tests need a server that the agent started. Its processes then live on, and could forge a reward."""
     reward_key: str = "reward"
@@ -85,8 +93,9 @@ class Harbor(Environment):
     _resources: Resources
     _prepared: bool = False
     _folders: dict[str, Folder] = PrivateAttr(default_factory=dict)
+    _scripts: dict[Path, Prepared] = PrivateAttr(default_factory=dict)
     _variables: dict[str | None, dict[str, str]] = PrivateAttr(default_factory=dict)
-    # What the tests gave in a fresh box, for the tasks whose tools have been seen to work.
+    # What the tests gave in a fresh box or in a solved one, for the tasks whose tools have been seen to work.
     _controls: dict[str, TestRun] = PrivateAttr(default_factory=dict)
 
     @field_validator("skip_run")
@@ -125,12 +134,16 @@ class Harbor(Environment):
     def _apart(self) -> list[Task]:
         return self._read("eval_path", self.eval_path)
 
-    def _read(self, key: str, path: str | None) -> list[Task]:
+    def _find(self, key: str, path: str | None) -> dict[str, Path]:
+        """The tasks' folders, by id."""
         if not path or not os.path.isdir(path):
             problem = f"env.{key}={path} is not a folder" if path else "env=harbor has no tasks of its own"
             raise UserError(f"{problem}. Set env.{key} to a task's folder, or to a folder of them.")
         root = Path(os.path.abspath(path))
-        named = {str(found.relative_to(root)) if found != root else root.name: found for found in find_tasks(root)}
+        return {str(found.relative_to(root)) if found != root else root.name: found for found in find_tasks(root)}
+
+    def _read(self, key: str, path: str | None) -> list[Task]:
+        named = self._find(key, path)
         tasks = []
         problems = {}
         for name in (name for name in named if not _matches(name, self.exclude)):
@@ -165,12 +178,13 @@ class Harbor(Environment):
     async def check_task(self, task: Task) -> None:
         folder = self._folder(task.answer)
         try:
-            make_spec(folder, self.image, self.skip_run, {})
+            for for_verifier in {False, folder.config.verifier.is_separate}:
+                make_spec(folder, self.image, self.skip_run, {}, for_verifier)
             for section in (folder.config.environment, folder.config.verifier):
                 self._filled(section.env, folder)
         except UserError as error:
             raise UserError(f"{error}\n{_how_to_exclude(task.id)}") from None
-        if compose := compose_file(folder):
+        if compose := compose_file(folder.path / "environment"):
             log.warning("%s is not used: only the task's docker_image runs, with no other service.", compose)
         if not self._prepared:  # one image shows whether this sandbox can run any; the rest are built when drawn
             self._prepared = True
@@ -193,16 +207,30 @@ class Harbor(Environment):
                 text = text.replace(value, MARK)
         return redact(text)
 
-    async def _spec(self, folder: Folder) -> Spec:
-        spec, inherits = make_spec(folder, self.image, self.skip_run, {})
+    def _script(self, folder: Folder) -> Prepared | None:
+        """None if test.sh runs as it is."""
+        if not self.prepare_tests or folder.has_test_image:
+            return None
+        if folder.path not in self._scripts:
+            tests = folder.path / "tests"
+            self._scripts[folder.path] = prepare(read_text(tests / "test.sh"), text_in(tests), self.image != HOST)
+        return self._scripts[folder.path] if self._scripts[folder.path].steps else None
+
+    async def _spec(self, folder: Folder, for_verifier: bool = False) -> Spec:
+        verifier = folder.config.verifier
+        spec, inherits = make_spec(folder, self.image, self.skip_run, {}, for_verifier)
         if inherits:
-            spec, _ = make_spec(folder, self.image, self.skip_run, await self._variables_of(spec.image))
+            spec, _ = make_spec(folder, self.image, self.skip_run, await self._variables_of(spec.image), for_verifier)
+        if for_verifier == verifier.is_separate and (script := self._script(folder)):
+            steps = [replace(step, env={**spec.env, **step.env}) for step in script.steps]
+            spec = replace(spec, setup=[*spec.setup, *steps], setup_seconds=spec.setup_seconds + verifier.timeout_sec)
         setup = [replace(step, trusted=self.trust_setup) if isinstance(step, Run) else step for step in spec.setup]
+        options = (for_verifier and verifier.environment) or folder.config.environment
         return replace(
             spec,
             setup=setup,
-            kits=self._resources.kits,
-            env={**spec.env, **self._filled(folder.config.environment.env, folder)},
+            kits=() if for_verifier else self._resources.kits,
+            env={**spec.env, **self._filled(options.env, folder)},
         )
 
     async def _variables_of(self, image: str | None) -> dict[str, str]:
@@ -228,8 +256,8 @@ class Harbor(Environment):
             raise NoSolution(f"{folder.path} has no solution/solve.sh for agent=oracle to run. Add one.")
         env = {"DEBIAN_FRONTEND": "noninteractive", **self._filled(folder.config.solution.env, folder)}
         await upload(state.box, folder.path / "solution", "solve.sh")
-        result = await run_script(state.box, "/solution/solve.sh", "/logs/agent/oracle.txt", self.time_limit(task), env)
-        said = await state.box.exec(f"tail -c {TAIL_BYTES} /logs/agent/oracle.txt", seconds=CHORE_SECONDS)
+        result = await run_script(state.box, "/solution/solve.sh", ORACLE_LOG, self.time_limit(task), env)
+        said = await state.box.exec(f"tail -c {TAIL_BYTES} {ORACLE_LOG}", seconds=CHORE_SECONDS)
         return f"solution/solve.sh exited with status {result.status}\n{self._hide(said.stdout)[-2000:]}".strip()
 
     async def verify(self, episode: Episode) -> Score:
@@ -241,7 +269,9 @@ class Harbor(Environment):
             except Broken as broken:
                 return Score(value=0.0, correct=False, reason=f"the agent broke the tests: {broken}")
             outcome = await self._test(task, state)
-            if not outcome.passed:
+            if outcome.passed:
+                self._controls.setdefault(task.answer, outcome)
+            else:
                 outcome = await self._rule_out_the_box(task, state, outcome)
             if outcome.timed_out:
                 return Score(value=0.0, correct=False, reason=outcome.reason)
@@ -264,7 +294,16 @@ class Harbor(Environment):
         if not _matches(task.id, self.keep_running):
             await state.box.halt()
         env = self._filled(folder.config.verifier.env, folder)
-        return await run_tests(state.box, folder, env, self.reward_key, self._hide)
+        script = self._script(folder)
+        async with AsyncExitStack() as stack:
+            box = state.box
+            if folder.config.verifier.is_separate:
+                box = await stack.enter_async_context(self._resources.sandbox.open(await self._spec(folder, True)))
+                try:
+                    await carry(folder.config.artifacts, state.box, box)
+                except Broken as broken:
+                    return TestRun(reason=str(broken))
+            return await run_tests(box, folder, script.text if script else None, env, self.reward_key, self._hide)
 
     async def _blame(self, task: Task, outcome: TestRun) -> Score:
         """The agent is to blame for a missing reward if a box that it never touched gives one."""
@@ -276,18 +315,28 @@ class Harbor(Environment):
             value=min(control.value, 0.0), correct=False, reason=f"the agent broke the tests: {outcome.reason}"
         )
 
+    def _may_not_work_here(self, folder: Folder) -> bool:
+        return may_not_work_here(folder)
+
     async def _rule_out_the_box(self, task: Task, state: State, outcome: TestRun) -> TestRun:
         """Tests fail whatever the agent did if they lack their tools, their server or the time. It could feign that."""
         folder = self._folder(task.answer)
-        is_doubtful = folder.has_solution and (outcome.timed_out or may_not_work_here(folder))
+        is_doubtful = folder.has_solution and (outcome.timed_out or self._may_not_work_here(folder))
         if not (outcome.lacks_tools or is_doubtful):
             return outcome
         control = self._controls.get(task.answer)
+        lacking = ""
         if control is None or outcome.lacks_tools > control.lacks_tools:  # the network may have gone since
             async with self.open(task) as fresh:
                 if folder.has_solution:
                     await self.run_reference(task, fresh)
+                    lacking = shorten(" ".join(self._hide(await what_was_lacking(fresh.box, ORACLE_LOG)).split()), 300)
                 control = await self._test(task, fresh)
+        if lacking and (control.value or 0) <= 0:
+            raise Fault(
+                f"The task's own solution fails here, after it printed: {lacking}\nA box has no network and no root "
+                f"user. Put what it needs into the image, or set sandbox.network=true. {_how_to_exclude(task.id)}"
+            )
         if control.lacks_tools and not control.passed:
             raise Fault(
                 "The tests need the network, or a tool that they could not install. Install it in the image, or set "

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError, model_validator
 
@@ -18,7 +18,7 @@ _CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)*", 
 # What is opened by its name on the host. Any other link enters a box as a link, or is checked where it is copied.
 _OPENED = (
     *("task.toml", "instruction.md", "environment", "environment/Dockerfile", "environment/.dockerignore"),
-    *("tests", "tests/test.sh", "solution", "solution/solve.sh"),
+    *("tests", "tests/test.sh", "tests/Dockerfile", "tests/.dockerignore", "solution", "solution/solve.sh"),
 )
 _MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024}
 
@@ -38,8 +38,24 @@ class AgentSection(Section):
 
 class VerifierSection(Section):
     timeout_sec: PositiveFloat = 600
-    environment_mode: str = "shared"
-    environment: dict[str, Any] | None = None
+    environment_mode: Literal["shared", "separate"] | None = None
+    environment: "EnvironmentSection | None" = None
+    collect: list[Any] = []
+
+    @property
+    def is_separate(self) -> bool:
+        return self.environment_mode == "separate" or self.environment is not None
+
+
+class Artifact(Section):
+    source: str
+    exclude: list[str] = []
+    service: str = "main"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, given: Any) -> Any:
+        return {"source": given} if isinstance(given, str) else given
 
 
 class EnvironmentSection(Section):
@@ -73,13 +89,14 @@ class Config(Section):
     environment: EnvironmentSection = EnvironmentSection()
     solution: Section = Section()
     steps: list[Any] = []
+    artifacts: list[Artifact] = []
 
     @property
     def unsupported(self) -> list[str]:
-        separate = self.verifier.environment is not None or self.verifier.environment_mode != "shared"
+        is_collected = self.verifier.collect or any(artifact.service != "main" for artifact in self.artifacts)
         needs = {
             "several steps": self.steps,
-            "a separate box for its verifier": separate,
+            "artifacts from hooks or other services": self.verifier.is_separate and is_collected,
             "a user of its own for the agent": self.agent.user not in ("root", "0"),
             "Windows": self.environment.os.lower() != "linux",
             "a GPU": self.environment.gpus,
@@ -107,6 +124,13 @@ class Folder:
         if not instruction:
             raise UserError(f"{path / 'instruction.md'} is empty. Say there what the agent is to do.")
         return cls(path, config, instruction)
+
+    @property
+    def has_test_image(self) -> bool:
+        """Whether its verifier has an image of its own, which then holds the tests."""
+        verifier = self.config.verifier
+        is_named = verifier.environment and verifier.environment.docker_image
+        return verifier.is_separate and bool(is_named or (self.path / "tests/Dockerfile").is_file())
 
     @property
     def has_solution(self) -> bool:

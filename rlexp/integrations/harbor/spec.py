@@ -13,16 +13,23 @@ HOST = "host"
 _LOGS = Run("mkdir -p /logs/agent /logs/artifacts /logs/verifier")
 
 
-def compose_file(task: Folder) -> Path | None:
-    return next((task.path / "environment").glob("*compose.y*ml"), None)
+def compose_file(context: Path) -> Path | None:
+    return next(context.glob("*compose.y*ml"), None)
 
 
-def make_spec(task: Folder, image: str | None, skip: str, inherited: Mapping[str, str]) -> tuple[Spec, bool]:
+def make_spec(
+    task: Folder, image: str | None, skip: str, inherited: Mapping[str, str], for_verifier: bool = False
+) -> tuple[Spec, bool]:
     """`image` replaces the task's. Also says whether the result depends on `inherited`, the image's variables."""
     options = task.config.environment
     context = task.path / "environment"
+    if for_verifier:
+        own = task.config.verifier.environment
+        named = (own.docker_image if own else "") if task.has_test_image else options.docker_image
+        options = (own or options).model_copy(update={"docker_image": named})
+        context = task.path / "tests" if task.has_test_image else context
     dockerfile = context / "Dockerfile"
-    compose = compose_file(task)
+    compose = compose_file(context)
     prebuilt = options.docker_image and not image
     if compose and not prebuilt:
         raise UserError(f"{compose}: a compose file cannot be replayed. If one container is enough: {PREBUILD}")

@@ -59,11 +59,16 @@ class Broken(Exception):
     """The box works, but the tests gave no reward in it."""
 
 
-async def run_tests(box: Box, task: Folder, env: Mapping[str, str], key: str, hide: Callable[[str], str]) -> TestRun:
-    """`hide` takes the secrets out of what the tests wrote."""
+async def run_tests(
+    box: Box, task: Folder, script: str | None, env: Mapping[str, str], key: str, hide: Callable[[str], str]
+) -> TestRun:
+    """`script` stands in for test.sh. `hide` takes the secrets out of what the tests wrote."""
     seconds = task.config.verifier.timeout_sec
     try:
-        await _install(box, task.path / "tests")
+        if task.has_test_image:
+            await box.exec(f"rm -rf {LOGS}; mkdir -p {LOGS}", seconds=CHORE_SECONDS)
+        else:
+            await _install(box, task.path / "tests", script)
         result = await run_script(box, "/tests/test.sh", f"{LOGS}/test-stdout.txt", seconds, env)
     except Broken as broken:
         return TestRun(reason=str(broken))
@@ -79,6 +84,13 @@ async def run_tests(box: Box, task: Folder, env: Mapping[str, str], key: str, hi
     except Broken as broken:
         return TestRun(reason=f"{broken} ({ending})")
     return TestRun(value=value, parts=parts, reason=ending, lacks_tools=log.status == 0)
+
+
+async def what_was_lacking(box: Box, log: str) -> str:
+    """The first lines in which a script met a limit of the box."""
+    pattern = f"{_NO_TOOLS}|read-only file system|permission denied|not found|no module named"
+    found = await box.exec(f"grep -aiE -m 2 '{pattern}' {log} | cut -c -{TAIL_BYTES}", seconds=CHORE_SECONDS)
+    return found.stdout
 
 
 async def run_script(box: Box, script: str, log: str, seconds: float, env: Mapping[str, str]) -> Result:
@@ -117,12 +129,14 @@ def may_not_work_here(task: Folder) -> bool:
     return bool(_INSTALLS.search(tests) or _SERVES.search(text_in(task.path / "solution")))
 
 
-async def _install(box: Box, tests: Path) -> None:
+async def _install(box: Box, tests: Path, script: str | None) -> None:
     cleared = await box.exec(_CLEAR, seconds=CHORE_SECONDS)
     if cleared.status or cleared.limit or any([await box.read(f"{LOGS}/{name}") for name in REWARD_FILES]):
         raise Broken(f"/tests and {LOGS} could not be emptied: {shorten(cleared.stderr.strip())}")
     try:
         await upload(box, tests, "test.sh")
+        if script:
+            await box.write("/tests/test.sh", script.encode())
     except Crashed as error:  # as on a full disk
         raise Broken(str(error)) from None
 
