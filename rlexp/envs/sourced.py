@@ -91,12 +91,16 @@ class Sourced(Templated):
         return [task for place in places if (task := self._training[place]).content not in held]
 
     @property
+    def has_rows(self) -> bool:
+        return bool(self.path)
+
+    @property
     def example_rows(self) -> int:
         return self.examples
 
     @cached_property
     def _examples(self) -> list[Example]:
-        if self.eval_only or not self.path:
+        if self.eval_only or not self.has_rows:
             raise UserError("env.examples takes training rows, and there are none. Set env.path or env.train_split.")
         return choose_examples(self, self.spread(20 * self.example_rows), self.example_rows)
 

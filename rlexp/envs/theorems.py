@@ -92,6 +92,37 @@ def induction(rng: random.Random, level: int) -> Generated:
     return f"{given} : f n {claim}", "induction n <;> grind"
 
 
+def _product(rng: random.Random, level: int) -> tuple[str, str, int]:
+    """A polynomial in `n`, its value as a product, and the factor that is `n`. Unification does not find that one."""
+    n = rng.randint(100, 999) if level == 1 else rng.randint(1000, 9999)
+    c = rng.randint(2, 99)
+    return f"n * n + {c} * n", f"{n} * {n + c}" if level < 3 else f"{n + c} * {n}", n
+
+
+def root(rng: random.Random, level: int) -> Generated:
+    polynomial, value, n = _product(rng, level)
+    return f": ∃ n : Nat, {polynomial} = {value}", f"exists {n}"
+
+
+def instance(rng: random.Random, level: int) -> Generated:
+    polynomial, value, n = _product(rng, level)
+    return f"(p : Nat → Prop) (h : ∀ n, p ({polynomial})) : p ({value})", f"exact h {n}"
+
+
+def implication(rng: random.Random, level: int) -> Generated:
+    polynomial, value, n = _product(rng, level)
+    return f"(p : Nat → Prop) (q : Prop) (h : ∀ n, p ({polynomial}) → q) (g : p ({value})) : q", f"exact h {n} g"
+
+
+def refutation(rng: random.Random, level: int) -> Generated:
+    polynomial, value, n = _product(rng, level)
+    return f"(h : ∀ n : Nat, {polynomial} ≠ {value}) : False", f"exact h {n} rfl"
+
+
+_BY_AUTOMATION = (linear, ring, lists, logic, finite, induction)
+_BY_A_NUMBER = (witness, root, instance, implication, refutation)
 FAMILIES: dict[str, Callable[[random.Random, int], Generated]] = {
-    family.__name__: family for family in (linear, ring, lists, logic, finite, witness, induction)
+    family.__name__: family for family in (*_BY_AUTOMATION, *_BY_A_NUMBER)
 }
+# Four of the seven need a large number from the statement, so no one reply proves half of them.
+DEFAULT_FAMILIES = ("ring", "root", "finite", "instance", "induction", "implication", "refutation")

@@ -22,6 +22,8 @@ from rlexp.runtime import programs
 
 SECONDS = 3600
 TORCH = "torch==2.13.0"
+MATHLIB = "https://github.com/leanprover-community/mathlib4"
+MATHLIB_TAG = "v4.33.0"
 CONDAS = ("micromamba", "mamba", "conda")
 
 
@@ -40,6 +42,7 @@ class Recipe(Options):
 
 OWN = {
     "lean": Recipe(about="Lean 4.33, for env=lean. It takes about 4 GB", conda=["lean4=4.33.0"]),
+    "mathlib": Recipe(about="Mathlib for Lean 4.33, for env=minif2f. It needs git, and Lean from elan"),
     # With our torch. Stock TRL takes this release, and not that of the `vllm` extra.
     "vllm": Recipe(about="vLLM 0.32, for sampler=vllm on a GPU", pip=["vllm==0.32.0"]),
     "wordle": Recipe(about="Wordle and other word games, with NLTK's data", plugins=["textarena", "verifiers"]),
@@ -113,6 +116,8 @@ def _set_up(name: str, recipe: Recipe, gpu: bool) -> None:
         marker.unlink(missing_ok=True)
         if name == "wordle":
             word_lists.fill(folder, partial(_conda, name))
+        elif name == "mathlib":
+            _mathlib(folder)
         elif recipe.conda:
             _conda(name, folder, recipe.conda)
         else:
@@ -134,6 +139,16 @@ def _conda(name: str, folder: Path, arguments: list[str], env: Mapping[str, str]
     _run([conda, verb, "--yes", "--quiet", "--prefix", str(folder), *channel, *arguments], name, env)
 
 
+def _mathlib(folder: Path) -> None:
+    """Its published build suits only the official Lean of its release, which elan's `lake` fetches."""
+    if not (lake := shutil.which("lake") or shutil.which(Path("~/.elan/bin/lake").expanduser())):
+        raise UserError("Mathlib needs elan's `lake`. Install elan, and run this again.")
+    if not (folder / "lakefile.lean").exists():
+        _run(["git", "clone", "--quiet", "--depth", "1", "--branch", MATHLIB_TAG, MATHLIB, str(folder)], "Mathlib")
+    _run([lake, "exe", "cache", "get"], "Mathlib", cwd=folder)
+    _run([lake, "build", "Mathlib"], "Mathlib", cwd=folder)
+
+
 def _cpu_torch(python: str) -> None:
     """From a local wheel if pip has one, or else through uv, which knows where PyTorch publishes it."""
     pip = [python, "-m", "pip", "install", "--quiet"]
@@ -152,9 +167,9 @@ def _lock(name: str) -> FileLock:
     return FileLock(files.cache_folder(f".{name}.lock"), timeout=SECONDS)
 
 
-def _run(argv: list[str], what: str, env: Mapping[str, str] | None = None) -> None:
+def _run(argv: list[str], what: str, env: Mapping[str, str] | None = None, cwd: Path | None = None) -> None:
     try:
-        programs.run(argv, SECONDS, env=env)
+        programs.run(argv, SECONDS, cwd=cwd, env=env)
     except programs.ProgramFailed as failure:
         raise Fault(
             f"{what} could not be installed. Mend the cause, and run this again:\n{redact(failure.output)}"

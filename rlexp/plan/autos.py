@@ -37,7 +37,8 @@ def eval_limit(name: str) -> str:
 def suggestions(env: Tree) -> Suggested:
     """What was tuned for generated tasks says nothing of the user's rows."""
     suggested = validate(Suggested, env.get("suggested", {}), "env.suggested")
-    return Suggested() if suggested.toy and (env.get("path") or env.get("eval_path")) else suggested
+    has_own_tasks = env.get("path") or env.get("eval_path") or (env.get("project") and not env.get("families"))
+    return Suggested() if suggested.toy and has_own_tasks else suggested
 
 
 def places(tree: Tree, schemas: Schemas) -> dict[str, AutoKey]:

@@ -37,6 +37,18 @@ def test_what_is_not_installed_names_its_command(rlexp, no_plugins, words, plugi
     assert (done.status, f"Run: rlexp install {plugin}" in done.err) == (2, True), done.err
 
 
+def test_mathlib_is_cloned_at_its_tag_and_takes_its_published_build(rlexp, monkeypatch, tmp_path):
+    """With stand-ins for git and lake."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:/usr/bin:/bin")
+    assert "Install elan" in rlexp("install", "mathlib").err
+    write("bin/git", '#!/bin/sh\nmkdir "$8"; echo "$6" > "$8/calls"').chmod(0o755)
+    write("bin/lake", '#!/bin/sh\necho "$@" >> calls').chmod(0o755)
+    assert rlexp("install", "mathlib").status == 0
+    assert Path("cache/rlexp/mathlib/calls").read_text().splitlines() == ["v4.33.0", "exe cache get", "build Mathlib"]
+
+
 def test_a_failed_install_is_tried_again_and_a_finished_one_is_not(rlexp, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))

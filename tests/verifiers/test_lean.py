@@ -6,12 +6,14 @@ import subprocess
 from collections import Counter
 from pathlib import Path
 
+import psutil
 import pytest
 from helpers import data, descendants, lines, play, running, wait_for, write_rows
 
 from rlexp import Episode, Fault, Resources, UserError
 from rlexp.core.records import trajectories
 from rlexp.envs.lean import Lean
+from rlexp.envs.theorems import DEFAULT_FAMILIES, FAMILIES
 from rlexp.sandboxes.bubblewrap import Bubblewrap
 from rlexp.verifiers.lean import checker, source, toolchain
 from rlexp.verifiers.lean.source import Theorem, read_response
@@ -39,7 +41,7 @@ def check(loop, env):
 
 
 def pair(env):
-    return env._checker._pool.workers[0]
+    return env._checker._idle[-1]
 
 
 @pytest.mark.parametrize(
@@ -67,6 +69,10 @@ def pair(env):
         "def up : Nat → Nat | 0 => 2 | n + 1 => up n + 1\n"
         "theorem up_eq (n) : up n = n + 2 := by induction n <;> simp_all [up]\n"
         f"{TRUE} := by have := up_eq b; omega",
+        f"import Init\nset_option maxHeartbeats 400000\nopen Nat\n\n"
+        "/-- A step. -/\nlemma step (b : Nat) : b ≤ b + 2 := by\n"
+        f"  omega\n\n{TRUE.replace('theorem', 'lemma')} := by\n  exact Nat.le_trans h (step b)",
+        f"### Plan\n```lean4\n{TRUE} := by\n  sorry\n```\n### Proof\n```lean4\n{TRUE} := by\n  omega\n```",
         "inductive Far : Nat → Nat → Prop | mk : a < b → Far a b\nstructure Box where n : Nat\n"
         f"{TRUE} := by have : (Box.mk a).n = a := rfl; cases Far.mk h; omega",
     ],
@@ -82,6 +88,12 @@ def test_a_right_proof_is_accepted_in_any_form(check, response):
         ("def two := 2\nnamespace A", "theorem b.c : two = 2 :=", "rfl"),
         ("open Nat", "theorem t : succ 0 = 1", "open Nat List\ntheorem t : succ 0 = 1 := rfl"),
         ("def two := 2", "theorem t : two = 2", "import Init\ndef two := 2\ntheorem t : two = 2 := rfl"),
+        (
+            "def two := 2\n\ndef six := 6",
+            "theorem t : six = 6",
+            "/-- Six. -/\ndef six :=\n  6\ntheorem t : six = 6 := rfl",
+        ),
+        ("", "theorem t : ∀ n : Nat, 0 + n = n", "| 0 => rfl\n| n + 1 => congrArg (· + 1) (t n)"),
         ("", "theorem t.{u} {α : Sort u} (a : α) : a = a := by sorry", "rfl"),
         ("", "example (n : Nat) : (match n with | 0 => 1 | _ + 1 => 1) = 1", "cases n <;> rfl"),
         ("", 'theorem «a b» : "é".length = 1', "decide"),
@@ -146,22 +158,24 @@ def test_every_reference_proof_of_theorem_proving_in_lean_is_accepted(check):
     assert [(name, score.reason) for name, score in scores if not score.correct] == []
 
 
-def test_generated_theorems_are_provable_and_no_tactic_closes_them_all(env, loop):
+def test_generated_theorems_are_provable_and_no_chain_of_tactics_closes_half(env, loop):
     tasks = env.tasks("eval")
 
     def proved(tasks, reply=None):
         episodes = [Episode(task=task, response=reply or env.reference(task)) for task in tasks]
         return [loop.run(env.verify(episode)).correct for episode in episodes]
 
-    assert Counter(task.data["family"] for task in tasks) == dict.fromkeys(env.families, 30)
+    assert Counter(task.data["family"] for task in tasks) == dict.fromkeys(DEFAULT_FAMILIES, 30)
     assert all(proved(tasks))
-    for tactic in ("grind", "omega", "simp_all", "decide", "trivial", "exists 2", "induction n <;> grind"):
-        assert sum(proved(tasks[::10], tactic)) <= 0.6 * len(tasks[::10]), tactic
+    unifying = "exact ⟨_, rfl⟩ | exact h _ | exact h _ g | exact h _ rfl | solve_by_elim"
+    chain = f"first | decide | grind | (induction n <;> grind) | (simp_all; done) | {unifying}"
+    assert sum(proved(tasks[::5], chain)) == 3 / 7 * len(tasks[::5])
 
 
 @pytest.mark.slow
 def test_every_training_theorem_is_provable(env, loop):
-    episodes = [Episode(task=task, response=env.reference(task)) for task in env.tasks("train")]
+    every = Lean(families=list(FAMILIES))
+    episodes = [Episode(task=task, response=every.reference(task)) for task in every.tasks("train")]
     assert [episode.task.id for episode in episodes if not loop.run(env.verify(episode)).correct] == []
 
 
@@ -174,6 +188,20 @@ def test_a_proof_that_runs_too_long_is_wrong_and_its_worker_is_replaced(check, e
     assert (score.value, "took more than 1 s" in score.reason) == (0, True)
     wait_for(lambda: not any(map(running, pids)), 10)
     assert check(TRUE, "omega").correct
+
+
+def test_mixed_imports_do_not_restart_workers(check, env):
+    pids = []
+    for header in ["", "import Std.Data.HashMap"] * 2:
+        assert check(TRUE, "omega", header).correct
+        pids.append((pair(env).elaborator.process.pid, pair(env).judge.process.pid))
+    assert (pids[:2], len(set(pids))) == (pids[2:], 2)
+
+
+def test_a_worker_maps_the_library_and_makes_no_copy(check, env):
+    assert check(TRUE, "omega", "import Lean").correct
+    worker = psutil.Process(max(descendants(pair(env).judge.process.pid)))
+    assert worker.memory_info().rss - worker.memory_info().shared < 400 << 20
 
 
 def test_a_slow_header_is_not_charged_to_the_proof(check, env, monkeypatch):
@@ -289,7 +317,7 @@ def test_minif2f_statements_are_read():
     env = Lean(path=str(data("minif2f-lean4")), train_split="valid")
     tasks = [*env.tasks("train"), *env.tasks("eval")]
     assert len(tasks) == 458
-    assert all(task.answer.imports == ("Mathlib",) and task.prompt.endswith(" := by") for task in tasks)
+    assert all(task.answer.module.imports == "import Mathlib\n" and task.prompt.endswith(" := by") for task in tasks)
 
 
 @pytest.mark.parametrize(
@@ -318,17 +346,16 @@ def test_a_rejected_proof_gets_the_error_and_another_attempt(env, tiny, monkeypa
     }
     check, checked = checker.LeanChecker.check, []
 
-    async def counted(self, theorem, response):
+    async def counted(self, theorem, attempt):
         checked.append(theorem.name)
-        if response == "fault":
+        if attempt.code == "fault":
             raise Fault("A Lean worker was killed")
-        return await check(self, theorem, response)
+        return await check(self, theorem, attempt)
 
     def write(prompt):
         return next(replies[name] for name in replies if f"theorem {name}" in prompt)[prompt.count("Lean rejects")]
 
     monkeypatch.setattr(checker.LeanChecker, "check", counted)
-    monkeypatch.setattr(checker, "compile_worker", lambda *_: env._checker._main)  # it takes seconds
     rows = [{"statement": f"theorem {name} (a : Nat) : a < a + {n + 2}"} for n, name in enumerate(replies)]
     job = ["env=lean", f"env.path={write_rows('rows.jsonl', rows)}", "env.holdout=0", "env.workers=1", "env.repairs=2"]
     first, mended, never, faulty = (group.episodes[0] for group in play([*job, f"model.name={tiny}"], write, tasks=4))

@@ -157,8 +157,15 @@ structure Failure where
 def firstError (log : MessageLog) : IO (Option String) :=
   (log.toList.find? (·.severity matches .error)).mapM (·.data.toString)
 
+/-- A theorem's proof becomes `sorry`, unless it is one name: `rfl` also makes the theorem a definitional one. -/
+def withoutProof (command : Syntax) : Command.CommandElabM Syntax := do
+  let declaration := command[1]
+  let isTheorem := declaration.isOfKind ``Parser.Command.theorem || declaration[0].getAtomVal == "lemma"
+  if !isTheorem || declaration[3][1].isIdent then return command
+  return command.setArg 1 (declaration.setArg 3 (← `(Parser.Command.declValSimple| := sorry)))
+
 /-- Runs the commands of `text`, up to the first error. -/
-def runCommands (start : Command.State) (text : String) : IO (Except Failure Command.State) := do
+def runCommands (start : Command.State) (text : String) (skipProofs := false) : IO (Except Failure Command.State) := do
   let inputCtx := Parser.mkInputContext text "response"
   let mut state : Frontend.State := { commandState := { start with messages := {} }, parserState := {}, cmdPos := 0 }
   repeat
@@ -168,7 +175,8 @@ def runCommands (start : Command.State) (text : String) : IO (Except Failure Com
     if let some message ← firstError log then return .error { message, parsed := false }
     if command.isOfKind ``Parser.Command.eoi then break
     if Parser.isTerminalCommand command then return .error { message := "#exit and import are not allowed here" }
-    let elaborated := Frontend.runCommandElabM (Command.elabCommand command)  -- not top level: no linters
+    let elaborated := Frontend.runCommandElabM do  -- not top level: no linters
+      Command.elabCommand (← if skipProofs then withoutProof command else pure command)
     state := (← elaborated.run { inputCtx } |>.run { state with parserState }).2
     if let some message ← firstError state.commandState.messages then return .error { message }
   return .ok state.commandState
@@ -183,7 +191,9 @@ def findTheorem (before after : Command.State) (name : String) : IO TheoremVal :
   let env := after.env.toKernelEnv
   let declared := env.constants.foldStage2 (fun (names : Array Name) found _ => names.push found) #[]
   -- A response may put it in a namespace, or make it private.
-  let candidates := #[before.scopes.head!.currNamespace ++ name.toName] ++ declared.filter name.toName.isSuffixOf
+  let name := name.toName
+  let full := if name.getRoot == `_root_ then name.replacePrefix `_root_ .anonymous else before.scopes.head!.currNamespace ++ name
+  let candidates := #[full, mkPrivateName before.env full] ++ declared.filter name.isSuffixOf
   let some (.thmInfo found) := (candidates.find? fun c => (env.find? c).isSome && !before.env.contains c).bind env.find?
     | throw (.userError s!"there is no theorem {name}")
   pure found
@@ -209,6 +219,11 @@ structure Goal where
   request : Json
   env : Environment
   statement : TheoremVal
+  /-- Lake has checked the header's theorems, which here are also proved by `sorry`. -/
+  trustsHeader : Bool
+
+def Goal.trusts (goal : Goal) (name : Name) : Bool :=
+  goal.trustsHeader && name != goal.statement.name && (goal.env.getModuleIdxFor? name).isNone
 
 def checkAxioms (env : Environment) (cleared : IO.Ref NameSet) (name : Name) : IO Unit := do
   if (← cleared.get).contains name || !env.contains name then return  -- the kernel checks what is new
@@ -258,7 +273,8 @@ def judge (goal : Goal) (cleared : IO.Ref NameSet) (anyInductive : Bool) (proof 
   let mut table : Array Expr := #[]
   for node in ← array "nodes" do
     let e ← IO.ofExcept (exprOfJson table node)
-    if let .const name _ := e then checkAxioms goal.env cleared name
+    if let .const name _ := e then
+      unless goal.trusts name do checkAxioms goal.env cleared name
     table := table.push e
   let mut env := goal.env.toKernelEnv
   for json in ← array "declarations" do
@@ -276,16 +292,22 @@ def judge (goal : Goal) (cleared : IO.Ref NameSet) (anyInductive : Bool) (proof 
 
 structure Worker where
   imported : Command.State
-  /-- The last header, which most tasks share. -/
-  header : IO.Ref (String × Command.State)
+  /-- The parts of the last header, each with the state after it. The theorems of a file share most of them. -/
+  header : IO.Ref (Array (String × Command.State))
+  skipProofs : Bool
   goal : IO.Ref (Option Goal)
   cleared : IO.Ref NameSet
   anyInductive : Bool
 
 def Worker.afterHeader (worker : Worker) (request : Json) : IO Command.State := do
-  let text ← field request "header"
-  if (← worker.header.get).1 != text then worker.header.set (text, ← orThrow (← runCommands worker.imported text))
-  return (← worker.header.get).2
+  let mut state := worker.imported
+  for (part, place) in (← IO.ofExcept (request.getObjValAs? (Array String) "header")).zipIdx do
+    if let some (_, after) := (← worker.header.get)[place]?.filter (·.1 == part) then
+      state := after
+    else
+      state ← orThrow (← runCommands state part worker.skipProofs)
+      worker.header.modify (·.take place |>.push (part, state))
+  return state
 
 def Worker.answer (worker : Worker) (request : Json) : IO Json := do
   match ← field request "do" with
@@ -297,8 +319,9 @@ def Worker.answer (worker : Worker) (request : Json) : IO Json := do
     let header ← worker.afterHeader request
     let state ← orThrow (← runCommands header ((← field request "statement") ++ " := sorry"))
     let statement ← findTheorem header state (← field request "name")
-    statement.type.getUsedConstants.forM (checkAxioms state.env worker.cleared)  -- or no proof could pass
-    worker.goal.set (some { request, env := state.env, statement })
+    unless worker.skipProofs do
+      statement.type.getUsedConstants.forM (checkAxioms state.env worker.cleared)  -- or no proof could pass
+    worker.goal.set (some { request, env := state.env, statement, trustsHeader := worker.skipProofs })
     return Json.mkObj []
   | _ =>
     let some goal ← worker.goal.get | throw (.userError "no statement was given")
@@ -307,14 +330,17 @@ def Worker.answer (worker : Worker) (request : Json) : IO Json := do
 unsafe def start (request : Json) : IO Worker := do
   initSearchPath (← field request "sysroot")
   enableInitializersExecution
-  let modules ← IO.ofExcept (request.getObjValAs? (Array String) "imports")
-  let env ← importModules ((#["Init"] ++ modules).map ({ module := ·.toName })) {} (loadExts := true)
+  let (imports, _, log) ← Parser.parseHeader (Parser.mkInputContext (← field request "imports") "imports")
+  if let some message ← firstError log then throw (.userError message)
+  let level := if HeaderSyntax.isModule imports then .exported else .private
+  let env ← importModules (HeaderSyntax.imports imports) {} (leakEnv := true) (loadExts := true) (level := level)
+  let env := env.setMainModule (← field request "module").toName |>.setModulePackage (← field request "package")
   -- The elaborator's own kernel check would count for nothing. `addChecked` has options of its own.
   let options := debug.skipKernelTC.set {} ((request.getObjValD "role") == "elaborator")
-  let imported := { Command.mkState (env.setMainModule `Task) {} options with infoState.enabled := false }
+  let imported := { Command.mkState env {} options with infoState.enabled := false }
   let anyInductive := request.getObjValD "any_inductive" == Json.bool true
-  let header ← IO.mkRef ("", imported)
-  return { imported, header, goal := ← IO.mkRef none, cleared := ← IO.mkRef {}, anyInductive }
+  let skipProofs := request.getObjValD "skip_proofs" == Json.bool true
+  return { imported, skipProofs, anyInductive, header := ← IO.mkRef #[], goal := ← IO.mkRef none, cleared := ← IO.mkRef {} }
 
 unsafe def main : IO Unit := do
   let (stdin, stdout) := (← IO.getStdin, ← IO.getStdout)

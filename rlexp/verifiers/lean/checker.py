@@ -1,22 +1,22 @@
-"""The pool of Lean workers. ProcessSlot.lean says what each of a pair may be trusted with."""
+"""Checks proofs in pairs of Lean workers. Worker.lean says what each of a pair may be trusted with."""
 
+import asyncio
 import os
-import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rlexp.core.errors import Fault, UserError, shorten
-from rlexp.core.records import Score
 from rlexp.core.sandbox import Command, Process, Sandbox
-from rlexp.core.waiting import call, gather
-from rlexp.runtime.pool import ProcessSlot, WorkerPool
+from rlexp.core.waiting import call, gather, off_the_clock
+from rlexp.runtime.pool import ProcessSlot
 from rlexp.runtime.process import NoReply
-from rlexp.verifiers.lean.source import Attempt, Theorem, read_response
+from rlexp.verifiers.lean.source import Attempt, Module, Refused, Theorem
 from rlexp.verifiers.lean.toolchain import SOUND_COUNTS, SOUND_INDUCTIVES, Toolchain, compile_worker
 
-MAX_RESPONSE_CHARS = 200_000
 IMPORT_SECONDS = 300
 # A worker is replaced after this many requests, so that what it has leaked counts against no proof.
 MAX_REQUESTS = 5000
@@ -25,60 +25,73 @@ RESERVED_MB = 1536
 # Too little for a term to overflow a reference count.
 SAFE_JUDGE_MB = 16_000
 ROLES = ("elaborator", "judge")
+# For each proof that is checked at once, so many sets of imports stay loaded.
+WARM_MODULES = 4
+# The limits of a proof in core Lean. Its search grows with the library, so each GB of that adds to them.
+SECONDS = 20
+SECONDS_PER_GB = 20
+MEMORY_MB = 2048
+MEMORY_MB_PER_GB = 512
 
 
-class _Refused(Exception):
-    """The proof is wrong, or it used up a limit."""
-
-
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Pair:
     elaborator: ProcessSlot
     judge: ProcessSlot
+    module: Module | None = None
 
 
 class LeanChecker:
-    def __init__(self, toolchain: Toolchain, sandbox: Sandbox, workers: int, seconds: float, memory_mb: int) -> None:
+    def __init__(
+        self, toolchain: Toolchain, sandbox: Sandbox, workers: int, seconds: float | None, memory_mb: int | None
+    ) -> None:
+        gigabytes = toolchain.libraries_mb / 1024
         self._toolchain = toolchain
         self._sandbox = sandbox
-        self._seconds = seconds
-        self._memory_mb = memory_mb
-        self._folder = tempfile.TemporaryDirectory(prefix="rlexp-lean-")
+        self._seconds = seconds or round(SECONDS + SECONDS_PER_GB * gigabytes)
+        self._memory_mb = memory_mb or round(MEMORY_MB + MEMORY_MB_PER_GB * gigabytes)
         starts = [partial(self._start, role) for role in ROLES]
-        self._pool = WorkerPool(
-            [_Pair(*(ProcessSlot(start, MAX_REQUESTS) for start in starts)) for _ in range(workers)]
-        )
+        count = workers * WARM_MODULES
+        self.pairs = [_Pair(*(ProcessSlot(start, MAX_REQUESTS) for start in starts)) for _ in range(count)]
+        # The one used last is at the end.
+        self._idle = list(self.pairs)
+        self._turns = asyncio.Semaphore(workers)
 
     async def open(self) -> None:
         await self._sandbox.check()
-        self._main: Path = await call(compile_worker, self._toolchain, Path(self._folder.name))
+        self._program: Path = await call(compile_worker, self._toolchain)
 
     async def close(self) -> None:
-        await gather(worker.stop() for pair in self._pool.workers for worker in (pair.elaborator, pair.judge))
-        self._folder.cleanup()
+        await gather(worker.stop() for pair in self.pairs for worker in (pair.elaborator, pair.judge))
 
     async def check_statement(self, theorem: Theorem) -> None:
-        async with self._pool.borrow() as pair:
+        async with self._borrow(theorem.module) as pair:
             await self._prepare(pair.judge, theorem, "state")
 
-    async def check(self, theorem: Theorem, response: str) -> Score:
-        """Raises `UserError` for a statement that does not compile, and `Fault` if Lean cannot be run."""
-        if len(response) > MAX_RESPONSE_CHARS:
-            return Score(value=0.0, correct=False, reason=f"longer than {MAX_RESPONSE_CHARS:,} characters")
-        attempt = read_response(response, theorem)
-        try:
-            async with self._pool.borrow() as pair:
-                judge = await self._prepare(pair.judge, theorem, "state")
-                proof = await self._elaborate(pair.elaborator, theorem, attempt)
-                await self._ask(judge, {"do": "judge", "proof": proof})
-        except _Refused as refusal:
-            return Score(value=0.0, correct=False, extracted=attempt.code, reason=shorten(str(refusal), 1000))
-        return Score(value=1.0, correct=True, extracted=attempt.code, reason="the kernel accepts the proof")
+    async def check(self, theorem: Theorem, attempt: Attempt) -> None:
+        """Raises `Refused`, or `UserError` for a statement that does not compile, or `Fault` if Lean cannot run."""
+        async with self._borrow(theorem.module) as pair:
+            judge = await self._prepare(pair.judge, theorem, "state")
+            proof = await self._elaborate(pair.elaborator, theorem, attempt)
+            await self._ask(judge, {"do": "judge", "proof": proof})
+
+    @asynccontextmanager
+    async def _borrow(self, module: Module) -> AsyncIterator[_Pair]:
+        """A pair that has these imports, or else the one that has been idle longest."""
+        with off_the_clock():
+            async with self._turns:
+                pair = next((pair for pair in reversed(self._idle) if pair.module == module), self._idle[0])
+                pair.module = module
+                self._idle.remove(pair)
+                try:
+                    yield pair
+                finally:
+                    self._idle.append(pair)
 
     async def _prepare(self, worker: ProcessSlot, theorem: Theorem, what: str) -> Process:
         """Has a worker read the task's own text. None of its time or its faults are the proof's."""
-        process = await worker.ready(theorem.imports)
-        request = {"do": what, "header": theorem.header, "statement": theorem.statement, "name": theorem.name}
+        process = await worker.ready(theorem.module)
+        request = {"do": what, "header": theorem.parts, "statement": theorem.statement, "name": theorem.name}
         try:
             reply = await process.ask(request, IMPORT_SECONDS)
         except NoReply as error:
@@ -88,7 +101,7 @@ class LeanChecker:
         return process
 
     async def _elaborate(self, worker: ProcessSlot, theorem: Theorem, attempt: Attempt) -> Any:
-        request = {"do": "elaborate", "header": theorem.header, "sources": attempt.sources, "name": attempt.name}
+        request = {"do": "elaborate", "header": theorem.parts, "sources": attempt.sources, "name": attempt.name}
         process = await self._prepare(worker, theorem, "header")
         try:
             return (await self._ask(process, request, hostile=attempt.may_run_code)).get("proof")
@@ -103,29 +116,35 @@ class LeanChecker:
             if process.killed_from_outside and not hostile:  # code that can run could kill itself to go unscored
                 raise Fault(f"A Lean worker was killed; it {error}") from error
             limits = f"env.timeout={self._seconds:g}, env.memory_mb={self._memory_mb}"
-            raise _Refused(f"Lean was stopped ({limits}); it {error}") from error
+            raise Refused(f"Lean was stopped ({limits}); it {error}") from error
         if "error" in reply:
-            raise _Refused(reply["error"])
+            raise Refused(reply["error"])
         return reply
 
-    async def _start(self, role: str, imports: tuple[str, ...]) -> Process:
+    async def _start(self, role: str, module: Module) -> Process:
         toolchain = self._toolchain
-        libraries = (self._main.parent, *toolchain.libraries)
-        memory_mb = self._memory_mb + RESERVED_MB + toolchain.libraries_mb(imports)
+        memory_mb = self._memory_mb + RESERVED_MB + toolchain.own_mb + toolchain.libraries_mb
         if role == "judge" and toolchain.version < SOUND_COUNTS:
             memory_mb = min(memory_mb, SAFE_JUDGE_MB)
         process = await self._sandbox.spawn(
             Command(
-                argv=[toolchain.lean, "--threads=1", "--tstack=65536", "--run", str(self._main)],
-                env={"LEAN_PATH": os.pathsep.join(map(str, libraries))},
-                readable=(toolchain.sysroot, *libraries),
+                argv=[str(self._program)],
+                env={
+                    "LEAN_PATH": os.pathsep.join(map(str, toolchain.libraries)),
+                    "LEAN_NUM_THREADS": "1",
+                    "LEAN_STACK_SIZE_KB": "65536",
+                },
+                readable=(toolchain.sysroot, self._program, *toolchain.libraries),
                 memory_mb=memory_mb,
             )
         )
         request = {
             "role": role,
             "sysroot": str(toolchain.sysroot),
-            "imports": imports,
+            "imports": module.imports,
+            "module": module.name,
+            "package": module.package,
+            "skip_proofs": module.skip_proofs,
             "any_inductive": toolchain.version >= SOUND_INDUCTIVES,
         }
         try:
@@ -135,7 +154,7 @@ class LeanChecker:
         if "error" in reply:
             await process.kill()
             raise UserError(
-                f"Lean cannot import {', '.join(imports)}: {shorten(reply['error'].splitlines()[0])}. "
+                f"Lean cannot {shorten(' '.join(module.imports.split()))}: {shorten(reply['error'].splitlines()[0])}. "
                 "Set env.project to a built Lake project that has it."
             )
         return process
