@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -19,26 +19,13 @@ from rlexp.core.seeds import derive_seed, digest
 from rlexp.data.fields import fill, optional_text, split_of, text, unpacked
 from rlexp.envs.examples import with_examples
 from rlexp.envs.sourced import Sourced
-from rlexp.envs.theorems import DEFAULT_FAMILIES, FAMILIES
+from rlexp.envs.theorems import DEFAULT_FAMILIES, FAMILIES, Family
 from rlexp.verifiers.lean.checker import LeanChecker
 from rlexp.verifiers.lean.kimina import KiminaChecker
 from rlexp.verifiers.lean.library import SourceFile, read_library
 from rlexp.verifiers.lean.source import Refused, Theorem, read_response
 from rlexp.verifiers.lean.toolchain import MATHLIB, find_toolchain
 
-Family = Literal[
-    "linear",
-    "ring",
-    "lists",
-    "logic",
-    "finite",
-    "induction",
-    "witness",
-    "root",
-    "instance",
-    "implication",
-    "refutation",
-]
 Checker = LeanChecker | KiminaChecker
 MAX_RESPONSE_CHARS = 200_000
 # Of each family and level. Equal counts keep any one tactic's share of the tasks known.

@@ -6,7 +6,12 @@ A family always writes a theorem in one form, with the same variable names, so e
 import itertools
 import random
 from collections.abc import Callable
+from typing import Literal
 
+Family = Literal[
+    "linear", "ring", "lists", "logic", "finite", "induction", "witness",
+    "root", "instance", "implication", "refutation",
+]  # fmt: skip
 Generated = tuple[str, str]  # what follows `theorem NAME`, and its tactic proof
 
 
@@ -125,4 +130,4 @@ FAMILIES: dict[str, Callable[[random.Random, int], Generated]] = {
     family.__name__: family for family in (*_BY_AUTOMATION, *_BY_A_NUMBER)
 }
 # Four of the seven need a large number from the statement, so no one reply proves half of them.
-DEFAULT_FAMILIES = ("ring", "root", "finite", "instance", "induction", "implication", "refutation")
+DEFAULT_FAMILIES: list[Family] = ["ring", "root", "finite", "instance", "induction", "implication", "refutation"]

@@ -24,7 +24,6 @@ MAX_REQUESTS = 5000
 RESERVED_MB = 1536
 # Too little for a term to overflow a reference count.
 SAFE_JUDGE_MB = 16_000
-ROLES = ("elaborator", "judge")
 # For each proof that is checked at once, so many sets of imports stay loaded.
 WARM_MODULES = 4
 # The limits of a proof in core Lean. Its search grows with the library, so each GB of that adds to them.
@@ -50,19 +49,20 @@ class LeanChecker:
         self._sandbox = sandbox
         self._seconds = seconds or round(SECONDS + SECONDS_PER_GB * gigabytes)
         self._memory_mb = memory_mb or round(MEMORY_MB + MEMORY_MB_PER_GB * gigabytes)
-        starts = [partial(self._start, role) for role in ROLES]
-        count = workers * WARM_MODULES
-        self.pairs = [_Pair(*(ProcessSlot(start, MAX_REQUESTS) for start in starts)) for _ in range(count)]
+        self._pairs = [_Pair(self._slot("elaborator"), self._slot("judge")) for _ in range(workers * WARM_MODULES)]
         # The one used last is at the end.
-        self._idle = list(self.pairs)
+        self._idle = list(self._pairs)
         self._turns = asyncio.Semaphore(workers)
+
+    def _slot(self, role: str) -> ProcessSlot:
+        return ProcessSlot(partial(self._start, role), MAX_REQUESTS)
 
     async def open(self) -> None:
         await self._sandbox.check()
         self._program: Path = await call(compile_worker, self._toolchain)
 
     async def close(self) -> None:
-        await gather(worker.stop() for pair in self.pairs for worker in (pair.elaborator, pair.judge))
+        await gather(worker.stop() for pair in self._pairs for worker in (pair.elaborator, pair.judge))
 
     async def check_statement(self, theorem: Theorem) -> None:
         async with self._borrow(theorem.module) as pair:

@@ -90,8 +90,8 @@ class KiminaChecker:
             async with self._turns:
                 try:
                     result = await with_retries(lambda: self._post(snippet), retries=RETRIES)
-                except Transient as error:
-                    raise Fault(f"The Lean server at {self._url} {error}. Check env.server.") from None
+                except Transient as failure:
+                    raise Fault(f"The Lean server at {self._url} {failure}. Check env.server.") from None
         error = result.get("error") or result["response"].get("message")
         if error and error.startswith("Lean REPL command timed out"):
             raise Refused(f"Lean was stopped (env.timeout={self._seconds})")
