@@ -13,7 +13,7 @@ from rlexp.sandboxes.bubblewrap import Bubblewrap
 
 TACTICS = ("rfl", "simp", "simp_all", "omega", "decide", "grind", "induction n <;> grind")
 AUTOMATION = "first | rfl | decide | (simp; done) | (simp_all; done) | grind | (induction n <;> grind)"
-UNIFYING = "exact ⟨_, rfl⟩ | exact h _ | exact h _ g | exact h _ rfl | solve_by_elim"
+UNIFYING = "exact ⟨_, rfl⟩ | exact h _ g | exact h _ rfl | solve_by_elim"
 WITNESSES = " | ".join(f"(exists {witness}; done)" for witness in range(2, 10))
 CHAINS = (AUTOMATION, f"{AUTOMATION} | {UNIFYING} | {WITNESSES}")
 

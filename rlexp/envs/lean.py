@@ -73,7 +73,7 @@ class Lean(Sourced):
     prompt: str = "Prove this in Lean 4. Reply with the proof only.\n\n{header}\n\n{statement} := by"
     """A template over {statement}, {header} and any other column."""
     families: list[Family] | None = Field(None, min_length=1)
-    """The generated theorems to use when there is no `path`. By default seven, or the theorems of `project`."""
+    """The generated theorems to use when there is no `path`. By default five, or the theorems of `project`."""
     shares: dict[Family, PositiveInt] = {}
     """How often training draws a family, against 1 for each other. It does not affect the held-out tasks."""
     levels: list[Annotated[int, Field(ge=1, le=3)]] = Field([1, 2, 3], min_length=1)
@@ -220,7 +220,7 @@ class Lean(Sourced):
 
     @cached_property
     def _generated(self) -> dict[Split, list[Task]]:
-        families = self.families or DEFAULT_FAMILIES
+        families = self.families or list(dict.fromkeys([*DEFAULT_FAMILIES, *self.shares]))
         solved = families if self.examples is True else families[: self.examples]
         shown = [self._generate(family, 2, "train", 1, set())[0] for family in solved]
         examples = [(task, self._proofs[task.id]) for task in shown]

@@ -10,7 +10,7 @@ from typing import Literal
 
 Family = Literal[
     "linear", "ring", "lists", "logic", "finite", "induction", "witness",
-    "root", "instance", "implication", "refutation",
+    "root", "implication", "refutation",
 ]  # fmt: skip
 Generated = tuple[str, str]  # what follows `theorem NAME`, and its tactic proof
 
@@ -109,11 +109,6 @@ def root(rng: random.Random, level: int) -> Generated:
     return f": ∃ n : Nat, {polynomial} = {value}", f"exists {n}"
 
 
-def instance(rng: random.Random, level: int) -> Generated:
-    polynomial, value, n = _product(rng, level)
-    return f"(p : Nat → Prop) (h : ∀ n, p ({polynomial})) : p ({value})", f"exact h {n}"
-
-
 def implication(rng: random.Random, level: int) -> Generated:
     polynomial, value, n = _product(rng, level)
     return f"(p : Nat → Prop) (q : Prop) (h : ∀ n, p ({polynomial}) → q) (g : p ({value})) : q", f"exact h {n} g"
@@ -125,9 +120,9 @@ def refutation(rng: random.Random, level: int) -> Generated:
 
 
 _BY_AUTOMATION = (linear, ring, lists, logic, finite, induction)
-_BY_A_NUMBER = (witness, root, instance, implication, refutation)
+_BY_A_NUMBER = (witness, root, implication, refutation)
 FAMILIES: dict[str, Callable[[random.Random, int], Generated]] = {
     family.__name__: family for family in (*_BY_AUTOMATION, *_BY_A_NUMBER)
 }
-# Four of the seven need a large number from the statement, so no one reply proves half of them.
-DEFAULT_FAMILIES: list[Family] = ["ring", "root", "finite", "instance", "induction", "implication", "refutation"]
+# Three of the five need a large number from the statement, so no one reply proves half of them.
+DEFAULT_FAMILIES: list[Family] = ["root", "ring", "finite", "implication", "refutation"]

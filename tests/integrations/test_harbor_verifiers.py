@@ -1,8 +1,10 @@
 """Where a task's tests get their tools and run, in real bubblewrap boxes."""
 
 import asyncio
+import io
 import json
 import subprocess
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from harbor_tasks import HELLO, make_task
 from helpers import write_rows
 
 from rlexp import Episode, Fault, Resources, UserError
-from rlexp.integrations.harbor import tools
+from rlexp.integrations.harbor import artifacts, tools
 from rlexp.integrations.harbor.env import Harbor
 from rlexp.integrations.swe.env import Swe
 from rlexp.sandboxes.bubblewrap import Bubblewrap
@@ -69,6 +71,7 @@ def test_the_tools_are_installed_at_set_up_and_the_agent_cannot_replace_them():
         ("apt-get install -y curl\ncurl -LsSf https://astral.sh/uv/install.sh | sh", ["uv"]),
         ("apt-get install -y curl\ncurl -LsSf https://astral.sh/uv/install.sh | sh\ncurl localhost", ["curl", "uv"]),
         ("pip install -e .\npip install -r r.txt\npip install dist/a.whl\npip install a.whl\npip install $A", []),
+        ("conda activate testbed\npip install pytest", []),
         ("if true; then\n  pip install a\nfi\ncat > x <<'END'\npip install b\nEND\npip install c || exit 1", []),
     ],
 )
@@ -92,6 +95,26 @@ def test_a_separate_verifier_gets_the_artifacts_and_nothing_else():
     work = "mkdir out; touch other out/a out/a.log; ln -s /etc/passwd out/link"
     env = harbor(files | {"tests/test.sh": test + HELLO["tests/test.sh"]})
     assert rewards(env, f"{work}; {SOLVE}", work, f"{work}; {SOLVE}; truncate -s 40M out/big") == [1, 0, 0]
+
+
+def test_an_archive_keeps_nothing_that_leads_out_of_its_artifact():
+    members = [
+        ("./out/a", tarfile.REGTYPE, ""),
+        ("./out/b", tarfile.SYMTYPE, "a"),
+        ("./out/c", tarfile.LNKTYPE, "./out/a"),
+        ("out/../x", tarfile.REGTYPE, ""),
+        ("/tests/test.sh", tarfile.REGTYPE, ""),
+        ("out/up", tarfile.SYMTYPE, "d/../.."),
+        ("out/hard", tarfile.LNKTYPE, "other"),
+        ("out/pipe", tarfile.FIFOTYPE, ""),
+    ]
+    with tarfile.open("given.tar", "w") as archive:
+        for name, kind, link in members:
+            member = tarfile.TarInfo(name)
+            member.type, member.linkname = kind, link
+            archive.addfile(member)
+    with tarfile.open(fileobj=io.BytesIO(artifacts._vetted(Path("given.tar").read_bytes(), "/app/out"))) as kept:
+        assert kept.getnames() == ["./out/a", "./out/b", "./out/c"]
 
 
 def test_a_verifiers_own_image_holds_its_tests():

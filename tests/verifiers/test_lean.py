@@ -86,6 +86,7 @@ def test_a_right_proof_is_accepted_in_any_form(check, response):
     ("header", "statement", "response"),
     [
         ("def two := 2\nnamespace A", "theorem b.c : two = 2 :=", "rfl"),
+        ("-- Nothing.", "theorem t : 1 = 1", "rfl"),
         ("open Nat", "theorem t : succ 0 = 1", "open Nat List\ntheorem t : succ 0 = 1 := rfl"),
         ("def two := 2", "theorem t : two = 2", "import Init\ndef two := 2\ntheorem t : two = 2 := rfl"),
         (
@@ -167,9 +168,9 @@ def test_generated_theorems_are_provable_and_no_chain_of_tactics_closes_half(env
 
     assert Counter(task.data["family"] for task in tasks) == dict.fromkeys(DEFAULT_FAMILIES, 30)
     assert all(proved(tasks))
-    unifying = "exact ⟨_, rfl⟩ | exact h _ | exact h _ g | exact h _ rfl | solve_by_elim"
+    unifying = "exact ⟨_, rfl⟩ | exact h _ g | exact h _ rfl | solve_by_elim"
     chain = f"first | decide | grind | (induction n <;> grind) | (simp_all; done) | {unifying}"
-    assert sum(proved(tasks[::5], chain)) == 3 / 7 * len(tasks[::5])
+    assert sum(proved(tasks[::5], chain)) == 2 / 5 * len(tasks[::5])
 
 
 @pytest.mark.slow
@@ -328,6 +329,11 @@ def test_minif2f_statements_are_read():
 )  # fmt: skip
 def test_a_response_that_could_run_code_is_noticed(code, risky):
     assert read_response(code, Theorem.parse(TRUE)).may_run_code == risky
+
+
+def test_a_share_adds_its_family_to_the_default_ones():
+    drawn = Counter(task.data["family"] for task in Lean(shares={"witness": 4}).tasks("train"))
+    assert drawn == dict.fromkeys(DEFAULT_FAMILIES, 120) | {"witness": 480}
 
 
 def test_the_same_theorem_under_another_name_is_the_same_content():

@@ -55,6 +55,7 @@ theorem last : double n = 2 * n :=
 end Mine
 """
 OPEN = "import Mine.Basic\n\ntheorem hope : (1 : Nat) = 2 := sorry\n\ntheorem hence : 2 = 1 := hope.symm\n"
+LATER = "import Mine.Open\ntheorem so : 1 = 2 := hence.symm\ntheorem thus : 2 = 1 := so.symm\n"
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +66,7 @@ def project(lean_installed, tmp_path_factory):
     (folder / "Mine").mkdir()
     (folder / "Mine/Basic.lean").write_text(BASIC)
     (folder / "Mine/Open.lean").write_bytes(OPEN.replace("\n", "\r\n").encode())
+    (folder / "Mine/Later.lean").write_text(LATER)
     subprocess.run([toolchain.find_programs("lake")[0], "build", "Mine"], cwd=folder, check=True, timeout=300)
     return str(folder)
 
@@ -93,7 +95,7 @@ def check(env, loop):
 
 def test_each_theorem_is_a_task_and_its_own_proof_is_accepted(env, check):
     names = ["double_zero", "double_eq", "small", "_root_.Nat.both", "last"]
-    assert {task.columns["name"] for task in env.tasks("train")} == {*names, "hope", "hence"}
+    assert {task.columns["name"] for task in env.tasks("train")} == {*names, "hope", "hence", "so", "thus"}
     for name in (*names, *reversed(names)):
         assert (score := check(name)).correct, score.reason
 
@@ -108,6 +110,7 @@ def test_a_theorem_sees_only_what_comes_before_it(check):
 
 def test_an_earlier_theorem_without_a_proof_is_not_trusted(check):
     assert "sorryAx" in check("hence").reason
+    assert "sorryAx" in check("thus").reason
 
 
 def test_a_prompt_ends_with_the_statement_after_whole_paragraphs(project):
@@ -119,7 +122,7 @@ def test_a_prompt_ends_with_the_statement_after_whole_paragraphs(project):
 def test_a_file_is_held_out_whole_and_the_toys_settings_do_not_apply(project):
     env = Lean(project=project, holdout=0.9)
     files = [{task.columns["file"] for task in env.tasks(split)} for split in ("train", "eval")]
-    assert sorted(map(list, files)) == [["Mine/Basic.lean"], ["Mine/Open.lean"]]
+    assert (list(map(len, files)), len(files[0] | files[1])) == ([1, 2], 3)
     assert load_settings(["env=lean", f"env.project={project}"], command="eval").sampler.max_tokens > 12
     assert len(Lean(project=project, families=["ring"]).tasks("eval")) == 30
 

@@ -4,10 +4,8 @@ import io
 import posixpath
 import shlex
 import tarfile
-import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
+from pathlib import PurePosixPath
 
 from rlexp.core.errors import Crashed, shorten
 from rlexp.core.sandbox import Box
@@ -34,24 +32,42 @@ async def carry(artifacts: Sequence[Artifact], source: Box, target: Box) -> None
             continue
         if result.status or not (data := await source.read(ARCHIVE, MAX_BYTES)):
             raise Broken(f"{path} cannot be read, or is over {MAX_BYTES >> 20} MB: {shorten(result.stderr)}")
-        with tempfile.TemporaryDirectory() as folder:
-            await call(_unpack, data, folder, path)
-            if (copy := Path(folder, name)).exists() and not copy.is_symlink():
-                await target.exec(f"rm -rf -- {shlex.quote(path)}", seconds=CHORE_SECONDS)
-                try:
-                    await target.upload(copy, path)
-                except Crashed as error:  # as on a full disk
-                    raise Broken(str(error)) from None
+        try:
+            await target.write(ARCHIVE, await call(_vetted, data, path))
+        except Crashed as error:  # as on a full disk
+            raise Broken(str(error)) from None
+        place = shlex.quote(parent or ".")
+        unpack = f"rm -rf -- {shlex.quote(path)} && mkdir -p {place} && tar -xf {ARCHIVE} -C {place} && rm {ARCHIVE}"
+        if (result := await target.exec(unpack, seconds=CHORE_SECONDS)).status:
+            raise Broken(f"{path} cannot be unpacked: {shorten(result.stderr)}")
 
 
-def _unpack(data: bytes, folder: str, path: str) -> None:
-    """The archive is the agent's. As in Harbor, special files and links that lead outside are left behind."""
+def _vetted(data: bytes, path: str) -> bytes:
+    """The archive is the agent's, so it is never unpacked on the host. What could lead outside `path` is left out."""
+    name = posixpath.basename(path)
+    kept = io.BytesIO()
     try:
-        with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
-            if sum(member.size for member in archive) > MAX_BYTES:
+        with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as given, tarfile.open(fileobj=kept, mode="w") as copy:
+            if sum(member.size for member in given) > MAX_BYTES:
                 raise Broken(f"{path} is over {MAX_BYTES >> 20} MB")
-            for member in archive:
-                with suppress(tarfile.FilterError):
-                    archive.extract(member, folder, filter="data")
-    except (tarfile.TarError, KeyError) as error:
+            for member in filter(lambda member: _stays_in(member, name), given):
+                entry = tarfile.TarInfo(member.name)
+                entry.type = tarfile.REGTYPE if member.isreg() else member.type
+                entry.size = member.size if member.isreg() else 0
+                entry.mode = member.mode & 0o755 | 0o600
+                entry.mtime = member.mtime
+                entry.linkname = member.linkname
+                copy.addfile(entry, given.extractfile(member) if member.isreg() else None)
+    except (tarfile.TarError, ValueError) as error:
         raise Broken(f"{path} cannot be unpacked: {error}") from None
+    return kept.getvalue()
+
+
+def _stays_in(member: tarfile.TarInfo, name: str) -> bool:
+    own = PurePosixPath(member.name)
+    link = PurePosixPath(member.linkname)
+    if not own.is_relative_to(name) or ".." in (*own.parts, *link.parts):
+        return False
+    if member.issym():
+        return not link.is_absolute() and len(own.parts) > 1
+    return link.is_relative_to(name) if member.islnk() else member.isreg() or member.isdir()

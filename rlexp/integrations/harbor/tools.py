@@ -26,6 +26,7 @@ _UVX = re.compile(
     r"uvx(?P<options>(?: (?:-p|-w|--python|--with|--from|--index|--index-strategy|--extra-index-url)[ =][^\s$`]+)*)"
     r" (?P<program>\w[\w.-]*)(?:(?:@|==)(?P<version>[\d.]+))?(?= |$)"
 )
+_CHOOSES_PYTHON = re.compile(r"^\s*(?:source|\.) |^[^#]*(?:\bactivate\b|\bPATH=)")
 _HEREDOC = re.compile(r"""(?<!<)<<-?\s*['"]?(\w+)""")
 # uv's own package, from the index that pip uses. An image without pip borrows Debian's for the moment.
 _UV = f"""set -e; mkdir -p {SCRATCH}; cd {SCRATCH}
@@ -59,6 +60,7 @@ def prepare(script: str, rest: str, has_apt: bool) -> Prepared:
         else:
             line = setup.take(line)
         lines.append(line)
+        setup.has_own_python |= TOOLS not in line and _CHOOSES_PYTHON.search(line) is not None
     return Prepared(setup.steps, "\n".join(lines))
 
 
@@ -67,6 +69,8 @@ class _Setup:
     # This machine's own programs have no apt that a box could use.
     has_apt: bool
     steps: list[Run] = field(default_factory=list)
+    # The script has chosen one, and set-up would install into another.
+    has_own_python: bool = False
     _has_uv: bool = False
 
     def take(self, line: str) -> str:
@@ -78,7 +82,7 @@ class _Setup:
                 install = f"apt-get update && apt-get install -y {' '.join(words)}"
                 self.steps.append(Run(install, env={"DEBIAN_FRONTEND": "noninteractive"}))
             return ":"
-        if _PIP.fullmatch(command):
+        if _PIP.fullmatch(command) and not self.has_own_python:
             self.steps.append(Run(command))
             return ":"
         if getting := _GET_UV.fullmatch(command):

@@ -15,7 +15,7 @@ from typing import Any
 from rlexp.core.errors import Fault, UserError, shorten
 from rlexp.core.waiting import off_the_clock
 from rlexp.runtime.http import HttpClient, Transient, with_retries
-from rlexp.verifiers.lean.source import Attempt, Refused, Theorem
+from rlexp.verifiers.lean.source import Attempt, Refused, Theorem, blanked
 
 KEY = "LEAN_SERVER_API_KEY"
 SECONDS = 120
@@ -24,9 +24,18 @@ QUEUE_SECONDS = 90
 RETRIES = 4
 AXIOMS = {"propext", "Classical.choice", "Quot.sound"}
 _METAPROGRAM = re.compile(
-    r"#(?!print|check\b)[a-z]{3}|run_|simproc|initialize|unsafe|implemented_by|extern|csimp|parser|_fn\b|debug\."
+    r"#(?!print|check\b)[a-z]{3}|run_|simproc|initialize|unsafe|implemented_by|extern|csimp|parser|_fn\b|«"
+    r"|set_option(?!\s+(?:max\w+|\w*[aA]utoImplicit|(?:synthInstance|pp|linter|exponentiation)\.[\w.]+)\s)"
     r"|elab|macro|syntax|notation|\b(?:infix[lr]?|prefix|postfix|IO|Lean)\b|(?:@\[|attribute)[^]]{0,200}(?:tactic|init)"
 )
+_SCOPE = re.compile(r"^(?:noncomputable )?(section|namespace|mutual|end)\b[ \t]*([\w.]*)", re.MULTILINE)
+
+
+def _left_open(source: str) -> list[str]:
+    scopes: list[str] = []
+    for kind, name in _SCOPE.findall(source):
+        scopes = scopes[:-1] if kind == "end" else [*scopes, name]
+    return scopes
 
 
 class KiminaChecker:
@@ -55,10 +64,11 @@ class KiminaChecker:
 
     async def check(self, theorem: Theorem, attempt: Attempt) -> None:
         await self.check_statement(theorem)
-        if found := _METAPROGRAM.search(attempt.code):
+        sources = list(map(blanked, attempt.sources))  # what is scanned is what is sent
+        if found := _METAPROGRAM.search("\n".join(sources).replace(blanked(theorem.statement), " ")):
             raise Refused(f"it has `{shorten(found[0])}`, and env.server takes no metaprograms or notation")
         refusals = []
-        for source in attempt.sources:
+        for source in sources:
             try:
                 return await self._prove(theorem, source, attempt.name)
             except Refused as refusal:
@@ -71,7 +81,9 @@ class KiminaChecker:
         renamed = rf"\b(theorem|lemma)\s+{re.escape(theorem.name)}"
         lines = [
             re.sub(renamed, f"theorem {own}", theorem.statement, count=1) + " := sorry",
-            f"section {own}\n{source}\nend {own}",
+            f"section {own}\n{source}",
+            *(f"end {scope}" for scope in reversed([own, *_left_open(source)])),
+            *(f"open {name}" for kind, name in _SCOPE.findall(source) if kind == "namespace"),
             f"theorem {own}_proved : type_of% @{own} := @{name}",
             f"#print axioms {own}_proved",
         ]

@@ -2,16 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
 from rlexp.core.errors import UserError
 from rlexp.verifiers.lean.source import NAME, Module, Theorem, blanked
-from rlexp.verifiers.lean.toolchain import find_toolchain
+from rlexp.verifiers.lean.toolchain import Toolchain, find_toolchain
 
 _IMPORTS = re.compile(r"(?:\s*(?:module\b|prelude\b|(?:public\s+)?(?:meta\s+)?import\s+(?:all\s+)?\S+))*")
 _DECLARATION = re.compile(
@@ -21,7 +22,8 @@ _DECLARATION = re.compile(
 # Commands such as `open Nat in`, which belong to the next one.
 _PREFIX = re.compile(r"(?:^[a-z].*(?:\n[ \t]+\S.*)*\bin\s*\n)*\s*\Z", re.MULTILINE)
 _MARK = re.compile(r"[][(){}⟨⟩⦃⦄]|:=|(?<![\w.'])(?:(?:let|have)I?|match|where)(?![\w.'])|\n\s*\|\s")
-_UNPROVED = re.compile(r"\b(?:sorry|admit|axiom|native_decide|bv_decide)\b")
+_UNPROVED = re.compile(r"\b(?:sorry(?:Ax)?|admit|native(?:_decide)?|bv_decide)\b")
+_AXIOM = re.compile(r"^[ \t]*(?:\w+ )?axiom\b", re.MULTILINE)
 
 
 class Place(NamedTuple):
@@ -62,7 +64,9 @@ class SourceFile:
 
 def read_library(project: Path, patterns: Sequence[str]) -> list[SourceFile]:
     """The files that have theorems. Lake's index of each says where its declarations lie."""
-    roots = find_toolchain(project).sources
+    toolchain = find_toolchain(project)
+    roots = toolchain.sources
+    is_proved = _proved(toolchain)
     project = project.resolve()
     built = project / ".lake/build/lib/lean"
     files = []
@@ -71,7 +75,8 @@ def read_library(project: Path, patterns: Sequence[str]) -> list[SourceFile]:
         for source in (root / name.with_suffix(".lean") for root in roots if root.is_relative_to(project)):
             path = str(source.relative_to(project))
             if source.is_file() and any(fnmatchcase(path, pattern) for pattern in patterns or ["*"]):
-                files.append(_read(source, path, index, project / ".lake/build/ir" / name.with_suffix(".setup.json")))
+                setup = project / ".lake/build/ir" / name.with_suffix(".setup.json")
+                files.append(_read(source, path, index, setup, is_proved))
                 break
     if not any(file.places for file in files):
         among = f" in env.files={list(patterns)}" if patterns else ""
@@ -79,7 +84,25 @@ def read_library(project: Path, patterns: Sequence[str]) -> list[SourceFile]:
     return [file for file in files if file.places]
 
 
-def _read(source: Path, path: str, index: Path, setup: Path) -> SourceFile:
+def _proved(toolchain: Toolchain) -> Callable[[str], bool]:
+    """Whether a module and all that it imports are free of axioms, and of the `sorry` that Lake's log reports."""
+
+    def find(folders: Sequence[Path], module: str, suffix: str) -> str:
+        files = (folder / (module.replace(".", "/") + suffix) for folder in folders)
+        own = (file for file in files if file.is_file() and not file.is_relative_to(toolchain.sysroot))
+        return next((file.read_text("utf-8", "replace") for file in own), "")
+
+    @cache
+    def is_proved(module: str) -> bool:
+        bare = blanked(find(toolchain.sources, module, ".lean"))
+        if _AXIOM.search(bare) or "declaration uses" in find(toolchain.libraries, module, ".trace"):
+            return False
+        return all(map(is_proved, re.findall(r"import\s+(?:all\s+)?(\S+)", next(_IMPORTS.finditer(bare))[0])))
+
+    return is_proved
+
+
+def _read(source: Path, path: str, index: Path, setup: Path, is_proved: Callable[[str], bool]) -> SourceFile:
     try:
         text = source.read_text("utf-8")
         ranges = json.loads(index.read_bytes())["decls"]
@@ -98,7 +121,8 @@ def _read(source: Path, path: str, index: Path, setup: Path) -> SourceFile:
             raise UserError(f"{source} has changed since it was built, at {name}. Run `lake build` there.")
         if found:
             places.add(found)
-    module = Module(bare[:body], given["name"], given.get("package", ""), skip_proofs=not _UNPROVED.search(bare))
+    skip_proofs = bool(places) and not _UNPROVED.search(bare) and is_proved(given["name"])
+    module = Module(bare[:body], given["name"], given.get("package", ""), skip_proofs)
     return SourceFile(path, module, "".join(_commands(given.get("options", {}))), text[body:], sorted(places))
 
 

@@ -51,7 +51,8 @@ class Theorem:
 
     @property
     def parts(self) -> list[str]:
-        return [self.header[start:end] for start, end in pairwise((0, *self.cuts, len(self.header)))]
+        parts = [self.header[start:end] for start, end in pairwise((0, *self.cuts, len(self.header)))]
+        return parts if blanked(parts[0]).strip() else parts[1:]  # Lean refuses a text with no command
 
     @classmethod
     def parse(cls, statement: str, header: str = "") -> Self:
