@@ -187,6 +187,10 @@ class Environment(Component):
         """What `rlexp eval` scores. Where training holds out a share of one set of tasks, it is that whole set."""
         return self.tasks("eval")
 
+    def prepare_group(self, tasks: list[Task]) -> Sequence[Task]:
+        """Gets the task of each episode of a group before any starts, and returns those to play. Keep their `id`."""
+        return tasks
+
     def verify_group(self, group: Group) -> Sequence[Verdict | None] | Awaitable[Sequence[Verdict | None]]:
         """For a verifier that compares episodes. It is to `verify` what a reward's `score_group` is to `score`."""
         return [episode.score for episode in group.episodes]

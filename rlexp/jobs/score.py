@@ -1,6 +1,7 @@
 """Grades responses that already exist, with the grader that training uses."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 from statistics import fmean
@@ -8,7 +9,7 @@ from statistics import fmean
 from rlexp.core import files
 from rlexp.core.components import Clock, Environment
 from rlexp.core.errors import Fault, UserError, at
-from rlexp.core.records import Episode, Group
+from rlexp.core.records import Columns, Episode, Group
 from rlexp.core.waiting import gather
 from rlexp.data.fields import text
 from rlexp.data.files import read_file
@@ -28,9 +29,10 @@ async def score(settings: Settings) -> None:
     path = Path(run.output_dir) if run.output_dir else None
     if path:
         check_free(path)
-    episodes = _read_episodes(Path(run.input), settings.env)
+    rows = _read_rows(Path(run.input), settings.env)
     async with AsyncExitStack() as stack:
         grader = (await open_source(settings.sources[0], settings.shared(Clock()), stack, with_agent=False)).grader
+        episodes = [_episode(grader.env, place, row) for place, row in rows]  # it may know its tasks only now
         with at(episodes[0].task.origin):  # a reward that fits no row is a mistake; one bad row is an error
             await settings.reward.check_task(episodes[0].task)
         if run.dry_run:
@@ -46,27 +48,31 @@ async def score(settings: Settings) -> None:
             folder.close()
 
 
-def _read_episodes(file: Path, env: Environment) -> list[Episode]:
+def _read_rows(file: Path, env: Environment) -> Sequence[tuple[str, Columns]]:
     rows = read_file(file, hints_of(env, "response"))
-    episodes = []
     if len(rows) > MAX_ROWS:
         raise UserError(f"{file} has {len(rows):,} rows, and rlexp score takes {MAX_ROWS:,}. Split it between tasks.")
-    for place, row in rows:
-        with at(place):
-            response = text(row, "response", blank=True)
-        episodes.append(Episode(task=read_task(env, place, row), response=response))
-        if row["response"] is None:  # unlike empty text, it says that generation failed
-            episodes[-1].fail(f"{place}: the response is null")
-    return episodes
+    return rows
+
+
+def _episode(env: Environment, place: str, row: Columns) -> Episode:
+    with at(place):
+        response = text(row, "response", blank=True)
+    episode = Episode(task=read_task(env, place, row), response=response)
+    if row["response"] is None:  # unlike empty text, it says that generation failed
+        episode.fail(f"{place}: the response is null")
+    return episode
 
 
 async def _grade(episodes: list[Episode], grader: Grader, source: str) -> None:
     """Rows of the same task form a group, wherever they stand in the file."""
-    await gather(map(grader.episode, episodes))
     by_task: dict[str, list[Episode]] = defaultdict(list)
     for episode in episodes:
         by_task[episode.task.id].append(episode)
     groups = [Group(episodes=own, id=task_id, source=source, split="eval") for task_id, own in by_task.items()]
+    for group in groups:
+        grader.prepare(group)
+    await gather(map(grader.episode, episodes))
     await gather(map(grader.group, groups))
 
 

@@ -36,6 +36,11 @@ class Grader:
     def scores_groups(self) -> bool:
         return self._reward.defines("score_group")
 
+    def prepare(self, group: Group) -> None:
+        tasks = self.env.prepare_group([episode.task for episode in group.episodes])
+        for episode, task in zip(group.episodes, tasks, strict=True):
+            episode.task = task
+
     async def episode(self, episode: Episode, act: Act | None = None) -> None:
         try:
             async with self._open, self.state(episode.task) as episode.state:

@@ -60,6 +60,7 @@ class Runner:
         """A group with an episode of each."""
         started = time.perf_counter()
         group = new_group(self.name, task, split, draw, len(agents))
+        self._grader.prepare(group)
         for episode in group.episodes:
             episode.in_evaluation = in_evaluation
 

@@ -5,11 +5,12 @@ import itertools
 import logging
 import math
 import os
-import time
+import uuid
 import weakref
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
@@ -17,11 +18,14 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 import rlexp
 from rlexp_verifiers.process import Worker, variables
+from rlexp_verifiers.rollout import Rollout
+from rlexp_verifiers.rows import EARLIER, Index
 from rlexp_verifiers.shared import Json
 from rlexp_verifiers.splits import Splits, place_of, share_out
 
 if TYPE_CHECKING:
     from rlexp_verifiers.install import Installed
+    from rlexp_verifiers.stand_in import StandIn
 
 log = logging.getLogger("rlexp.verifiers")
 
@@ -30,34 +34,6 @@ V1_CONCURRENCY = 32
 # The note on an episode that a limit stopped, and that the library gave no score.
 STOPPED = f"{__name__}.stopped"
 _keys = itertools.count()
-
-
-@dataclass(eq=False)
-class Rollout:
-    """An episode's state. The library's own is in the worker, under `key`."""
-
-    worker: Worker
-    task: rlexp.Task
-    key: int
-    stage: Literal["new", "started", "done", "awaits_group"] = "new"
-    # How long it had run, if it was stopped from outside.
-    stopped_after: float = 0
-
-    async def solve(self, policy: rlexp.Policy) -> None:
-        await self.play(url=(await policy.endpoint()).base_url)
-
-    async def play(self, **against: str) -> None:
-        """Against the model at a `url`, or against one that gives a fixed `text` and `finish`."""
-        self.stage = "started"
-        started = time.monotonic()
-        try:
-            await self.worker.call("rollout", self.key, place_of(self.task), against)
-        except rlexp.Fault as fault:
-            raise rlexp.Fault(f"The rollout failed. {fault}") from None
-        except asyncio.CancelledError:
-            self.stopped_after = time.monotonic() - started
-            raise
-        self.stage = "done"
 
 
 @dataclass(frozen=True)
@@ -77,7 +53,7 @@ class Hub(rlexp.Environment):
     install: bool = True
     """Whether it may be installed on first use."""
     generation: Literal["auto", "old", "classic", "v1"] = "auto"
-    """Its API: that of verifiers 0.1.7, 0.3.1 or 0.4.0. `auto` reads its source."""
+    """Its API: that of verifiers 0.1.7, 0.3.1 or 0.4.0. `auto` finds the release that fits its source."""
     module: str = ""
     """The module to load, if that is not the package's name."""
     extra: list[str] = []
@@ -103,7 +79,10 @@ class Hub(rlexp.Environment):
     _worker: Worker | None = None
     _starting: asyncio.Lock
     _splits: Splits
+    _stand_in: "StandIn"
+    _stack: AsyncExitStack | None = None
     _grouped: bool = False
+    _seated: bool = False
     _single_turn: bool = False
     _said: set[str] = set()
     # The worker of each rollout that waits for its group.
@@ -116,6 +95,7 @@ class Hub(rlexp.Environment):
 
     async def setup(self, resources: rlexp.Resources) -> None:
         from rlexp_verifiers.install import install
+        from rlexp_verifiers.stand_in import StandIn
 
         if not self.id:
             raise rlexp.UserError("env=hub needs env.id: OWNER/NAME on the hub, a name on PyPI, or a folder.")
@@ -133,6 +113,9 @@ class Hub(rlexp.Environment):
         if self._installed.generation == "v1":
             self.concurrency = self.concurrency or V1_CONCURRENCY
         self._splits = share_out(await self._first_load(), self.eval_share)
+        self._stand_in = StandIn()
+        self._stack = AsyncExitStack()
+        await self._stack.enter_async_context(self._stand_in.serving())
 
     async def _first_load(self) -> dict[str, list[Json]]:
         try:
@@ -152,6 +135,7 @@ class Hub(rlexp.Environment):
         worker = self._worker = Worker(installed.python, env, self._say, self.stuck_seconds)
         kind = await worker.start(installed.generation, installed.module, self.args, self.max_tasks)
         self._grouped = kind["grouped"]
+        self._seated = kind["seated"]
         self._single_turn = kind["single_turn"]
         return worker
 
@@ -172,6 +156,8 @@ class Hub(rlexp.Environment):
     async def teardown(self) -> None:
         if self._worker:
             await self._worker.close()
+        if self._stack:
+            await self._stack.aclose()
 
     def tasks(self, split: str) -> list[rlexp.Task]:
         return self._splits.train if split == "train" else self._splits.held_out
@@ -179,27 +165,38 @@ class Hub(rlexp.Environment):
     def all_tasks(self) -> list[rlexp.Task]:
         return self._splits.whole
 
+    @cached_property
+    def _index(self) -> Index:
+        return Index([*self._splits.whole, *self._splits.train])
+
+    def task_from_row(self, row: dict[str, Any]) -> rlexp.Task:
+        return self._index.task(row)
+
+    def prepare_group(self, tasks: list[rlexp.Task]) -> list[rlexp.Task]:
+        if not self._seated:
+            return tasks
+        seat = {"group": uuid.uuid4().hex, "size": len(tasks)}
+        return [replace(task, data=task.data | {"seat": seat | {"index": n}}) for n, task in enumerate(tasks)]
+
     def reference(self, task: rlexp.Task) -> str | None:
         return self.solution.replace("{answer}", str(task.answer)) if self.solution else None
 
     @asynccontextmanager
     async def open(self, task: rlexp.Task) -> AsyncIterator[Rollout]:
-        rollout = Rollout(await self._live_worker(), task, next(_keys))
+        rollout = Rollout(await self._live_worker(), self._stand_in, place_of(task), next(_keys))
         try:
             yield rollout
         finally:
-            if rollout.stage != "awaits_group":
-                rollout.worker.free(rollout.key)
+            rollout.close()
         # rlexp would grade this as the model's doing. But the clock only runs while the environment's code does.
         if rollout.stopped_after >= self.max_seconds:
             raise rlexp.Fault(f"The rollout ran past its time limit of {self.max_seconds:g} s (env.max_seconds).")
 
     async def verify(self, episode: rlexp.Episode) -> rlexp.Score:
-        rollout = episode.state
-        if not isinstance(rollout, Rollout) or (rollout.stage == "new" and not self._single_turn):
-            raise rlexp.UserError(f"{self.id} scores only what its own loop has played. Use agent=default.")
+        rollout: Rollout = episode.state
         if rollout.stage == "new":
-            await rollout.play(text=episode.response, finish="length" if episode.cut_off else "stop")
+            await _replay(rollout, episode)
+        await rollout.finish()
         if rollout.stage == "started":
             return self._score(None, episode)
         if not self._grouped:
@@ -242,10 +239,11 @@ class Hub(rlexp.Environment):
 
     def _score(self, result: Json | None, episode: rlexp.Episode) -> rlexp.Score:
         if result is None:  # the library gives no score to a rollout that was stopped
-            if not episode.cut_off:
+            if not (episode.cut_off or episode.state.left_early):
                 raise rlexp.Fault("The rollout ended with no score.")
             episode.notes[STOPPED] = True
-            return rlexp.Score(value=0, parts=self._share(False), correct=False, reason=episode.ending)
+            reason = episode.ending or "the replies ended before the episode did"
+            return rlexp.Score(value=0, parts=self._share(False), correct=False, reason=reason)
         reward = result["reward"]
         parts = {name: float(v) for name, v in result["parts"].items() if isinstance(v, Real) and math.isfinite(v)}
         reason = ", ".join(f"{name} {value:g}" for name, value in parts.items())
@@ -255,3 +253,13 @@ class Hub(rlexp.Environment):
 
     def _share(self, correct: bool | None) -> dict[str, float]:
         return {} if self.reward_threshold is None else {"percent_correct": float(bool(correct))}
+
+
+async def _replay(rollout: Rollout, episode: rlexp.Episode) -> None:
+    """For a response that was made without the environment: by an agent of one turn, or as a row of a file."""
+    earlier = episode.task.data.get(EARLIER, [])
+    await rollout.start()
+    for count, reply in enumerate([*earlier, episode.response]):
+        if rollout.done:
+            raise rlexp.Fault(f"The environment ended after {count} of the {len(earlier) + 1} replies.")
+        await rollout.move(reply, cut_off=episode.cut_off)

@@ -13,8 +13,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 
 import rlexp
-from rlexp_verifiers import cache, sources, uv_tool
-from rlexp_verifiers.generations import PINS, Generation, choose
+from rlexp_verifiers import cache, releases, sources, uv_tool
+from rlexp_verifiers.generations import GENERATIONS, Generation, find, read_modules
 from rlexp_verifiers.uv_tool import scrub, uv
 
 # Even the plain chat harness of v1 is a script with dependencies of its own, which uv installs at the first rollout.
@@ -53,8 +53,8 @@ async def install(
     timeout: float = 1800,
 ) -> Installed:
     """Find `spec` in the cache, or install it there along with the requirements in `extra`."""
-    if generation not in ("auto", *PINS):
-        raise rlexp.UserError(f"env.generation={generation} is not one of: auto, {', '.join(PINS)}.")
+    if generation not in ("auto", *GENERATIONS):
+        raise rlexp.UserError(f"env.generation={generation} is not one of: auto, {', '.join(GENERATIONS)}.")
     added = [requirement(text) for text in extra]
     try:
         async with asyncio.timeout(timeout):
@@ -89,13 +89,20 @@ async def provide(spec: str, may_install: bool, generation: str, module: str, ad
             await cache.build(link, proof, announced)
         return link.resolve()
 
+    async def unpack(release: str) -> Path:
+        library = await sources.locate(f"verifiers=={release}", may_install)
+        news = f"fetching verifiers {release}, to see whether it has what {source.label} imports"
+        return await ensure(library.link, "requirements", news, library.fetch) / "files"
+
     fetched = await ensure(source.link, "requirements", f"fetching {source.label}", source.fetch)
     package = sources.package(fetched)
     declared = on_verifiers(package, source.extras)
-    module, chosen = await asyncio.to_thread(
-        choose, fetched / "files", package.name, declared.specifier, module, generation
-    )
-    pin = pinned(declared, chosen, added)
+    modules = await asyncio.to_thread(read_modules, fetched / "files")
+    module, chosen = find(modules, package.name, module, generation)
+    release = releases.RELEASES[chosen][0]
+    if generation == "auto":
+        chosen, release = await releases.choose(chosen, list(modules.values()), declared.specifier, unpack)
+    pin = pinned(declared, release, added)
     wanted = (fetched / "requirements").read_text().splitlines() or [spec]
     if source.extras:
         wanted.append(f"{package.name}[{','.join(sorted(source.extras))}]")
@@ -104,7 +111,7 @@ async def provide(spec: str, may_install: bool, generation: str, module: str, ad
     link = cache.entry(f"venv-{package.name}", source.link.name, wanted, chosen, python)
     listed = ", ".join([f"{package.name} {package.version}", *map(scrub, wanted[1:])])
     news = f"installing {listed} and their dependencies in {link} ({chosen} API). Their code runs as you, unsandboxed."
-    if not declared.specifier.contains(PINS[chosen]):
+    if not declared.specifier.contains(release):
         news += f" It asks for {declared}, which is overridden."
     venv = await ensure(link, "bin/python", news, partial(make_venv, source.label, python, wanted, pin, chosen))
     source.remember()
@@ -122,9 +129,9 @@ def on_verifiers(package: Distribution, extras: frozenset[str]) -> Requirement:
     return total
 
 
-def pinned(declared: Requirement, generation: Generation, added: list[Requirement]) -> Requirement:
+def pinned(declared: Requirement, release: str, added: list[Requirement]) -> Requirement:
     """Ours, unless the user has added a version of their own."""
-    pin = Requirement(f"verifiers=={PINS[generation]}")
+    pin = Requirement(f"verifiers=={release}")
     pin.extras = set(declared.extras)
     for one in added:
         if one.name == "verifiers":

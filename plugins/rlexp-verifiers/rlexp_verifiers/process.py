@@ -55,7 +55,7 @@ class Worker:
         return self._process.alive and not self._ended
 
     async def start(self, generation: str, module: str, args: Json, most: int | None) -> Json:
-        """Whether the environment is `grouped`, and whether it is `single_turn`."""
+        """Whether the environment is `grouped`, `seated` and `single_turn`."""
         try:
             await self._call("load", VERSION, generation, module, args, most)
             self._process.submit("serve").add_done_callback(self._on_stopped)

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 # Of the server's methods. A worker that starts after an update may not have those that the driver calls.
-VERSION = 2
+VERSION = 3
 # The key that the library finds, unless the user passes their own. Without one it would read ~/.prime/config.json.
 NO_KEY = "unused"
 Json = dict[str, Any]

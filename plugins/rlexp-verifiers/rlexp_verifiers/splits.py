@@ -29,7 +29,7 @@ def share_out(rows: dict[str, list[Json]], share: float) -> Splits:
 def place_of(task: rlexp.Task) -> Json:
     """Where a worker finds it, and the mark by which it knows that it has the same one."""
     split, index, mark = task.id.split("-")
-    return {"split": split, "index": int(index), "mark": mark}
+    return {"split": split, "index": int(index), "mark": mark, "seat": task.data.get("seat")}
 
 
 def _prompts_tell_apart(rows: dict[str, list[Json]]) -> bool:

@@ -4,71 +4,20 @@ import asyncio
 import gc
 import json
 import subprocess
-from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 
 import pytest
-from helpers import RLEXP, Writer, descendants, lines, open_runner, running, summary, tool_call, wait_for
+from helpers import RLEXP, descendants, lines, running, summary, tool_call, wait_for, write
+from hub_table import CLASSIC, DICTS, HARNESS, OLD, V1, Mover, outcome, tables
 from rlexp_verifiers.env import Hub
+from rlexp_verifiers.rows import Index
 from rlexp_verifiers.splits import share_out
 
 import rlexp as api
 from rlexp.core.records import trajectories
-from rlexp.models.chat import ChatFormat
-from rlexp.plan.overrides import load_settings
 
-HERE = Path(__file__).parent
-CLASSIC, OLD, V1 = (f"env.id={HERE}/envs/toy-{name}" for name in ("classic", "old", "v1"))
+table = pytest.fixture(tables, name="table")
 SOPHISTRY, STAROS = "'sophistry-bench-sprint==0.1.6'", "'staros-stardata==0.1.1'"
-
-
-class Table:
-    """An environment that is set up, and a scripted model to play it."""
-
-    def __init__(self, loop, stack, model, overrides):
-        settings = load_settings(["env=hub", f"model.name={model}", *overrides])
-        self.run, self.env, self.sampler = loop.run, settings.env, Writer(model, None)
-        self.chat = ChatFormat(settings.model)
-        self.chat.context = None
-        self.runner = loop.run(open_runner(settings, self.sampler, self.chat, stack))
-        self.task = self.env.tasks("train")[0]
-
-    def group(self, *replies, size=1, task=None):
-        """The replies go to the calls in the order that those arrive, and the last repeats."""
-        left = list(replies)
-        self.sampler.write = lambda _: left.pop(0) if len(left) > 1 else left[0]
-        return self.runner.run(task or self.task, "train", 0, size, 0)
-
-    def play(self, *replies, task=None):
-        return self.run(self.group(*replies, task=task)).episodes[0]
-
-    def until(self, condition):
-        self.run(asyncio.to_thread(wait_for, condition))
-
-    def until_freed(self, *replies):
-        """Exactly the rollouts that ended with these have been cleaned up since the last time."""
-        freed = Path("freed")
-        self.until(lambda: freed.exists() and len(freed.read_text().splitlines()) >= len(replies))
-        assert sorted(freed.read_text().splitlines()) == sorted(repr(reply)[:20] for reply in replies)
-        freed.unlink()
-
-
-@pytest.fixture
-def table(tiny):
-    @contextmanager
-    def opened(*overrides):
-        with asyncio.Runner() as loop:
-            stack = AsyncExitStack()
-            try:
-                yield Table(loop, stack, tiny, overrides)
-            finally:
-                loop.run(stack.aclose())
-
-    return opened
-
-
-def outcome(episode):
-    return episode.status, episode.score and episode.score.value
 
 
 def is_error(episode, words):
@@ -123,6 +72,9 @@ def test_a_tool_environment_with_its_own_eval_set(table, monkeypatch):
         assert episode.calls[1].messages[-1]["content"] == "sum=5"
         assert outcome(episode) == ("ok", 1) and len(trajectories(episode)) == 1
         assert (episode.score.parts["add_calls"], episode.score.parts["keys_seen"]) == (1, 1)
+        moved = at.play(tool_call("add", a=2, b=3), at.task.answer, agent=Mover())
+        assert (moved.score, len(trajectories(moved))) == (episode.score, 1)
+        assert [call.prompt_ids for call in moved.calls] == [call.prompt_ids for call in episode.calls]
 
 
 def test_a_group_is_scored_together_and_always_freed(table):
@@ -179,6 +131,92 @@ def test_another_agent_plays_a_single_turn(table):
         at.until_freed(answer, "", "raise", f"<think>Hm.</think>{answer}")
 
 
+MINE = """
+async def solve(policy, state):
+    await state.start()
+    while not state.done:
+        if (reply := (await policy.chat(state.messages))["content"]) == "quit":
+            return
+        await state.move(reply.strip("!"))
+"""
+
+
+def test_another_agent_plays_many_turns(table):
+    write("mine.py", MINE)
+    with table(CLASSIC, "env.args.kind=turns", "env.args.turns=3", "agent=mine.py:solve") as at:
+        answer = at.task.answer
+        right = at.play("One!", "Two", f"{answer}!")
+        assert (outcome(right), right.score.parts["num_turns"]) == (("ok", 1), 3)
+        assert [message["content"] for message in right.calls[1].messages[1:]] == ["One", "Again?"]
+        left = at.play(answer, "quit")
+        assert (outcome(left), left.score.parts["num_turns"]) == (("ok", 1), 1)
+        assert is_error(at.play("fail"), "InfraError: the sandbox is gone")
+        at.env.max_turns = 2
+        assert outcome(at.play("One", answer)) == ("max_turns", 1)
+        at.until_freed(answer, answer, "fail", answer)
+        at.env.max_seconds = 1
+        assert is_error(at.play("hang"), "env.max_seconds")
+
+
+def test_score_finds_the_task_of_each_row(rlexp):
+    asked = {"prompt": "What is 100 + 101?"}
+    rows = [
+        asked | {"earlier_replies": ["Hm."], "response": "201"},
+        {"question": "What is 101 + 102?", "answer": 203, "earlier_replies": '["203"]', "response": "201"},
+        asked | {"response": "201"},
+        asked | {"earlier_replies": ["One", "Two"], "response": "201"},
+    ]
+    write("rows.jsonl", "\n".join(map(json.dumps, rows)))
+    done = rlexp("score", "env=hub", CLASSIC, "env.args.kind=turns", "input=rows.jsonl", "output_dir=run")
+    assert done.status == 0, done.err
+    scores = lines("run/scores.jsonl")
+    assert [(row["reward"], row["parts"].get("num_turns")) for row in scores] == [(1, 2), (0, 2), (1, 1), (None, None)]
+    assert "ended after 2 of the 3 replies" in scores[3]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("row", "found"),
+    [
+        ({"task_id": "train-1-b"}, "train-1-b"),
+        ({"prompt": [{"role": "user", "content": "Guess."}], "answer": "A"}, "train-0-a"),
+        ({"prompt": "Guess."}, "2 tasks have this prompt"),
+        ({"prompt": "Guess.", "answer": "C"}, "has no task"),
+        ({"task_id": "train-1-a"}, "has no task"),
+        ({}, "names no task"),
+        ({"task_id": "train-1-b", "earlier_replies": "Hm."}, "Make it a JSON list"),
+        ({"task_id": "train-1-b", "calls": [{}, {}]}, "had several replies"),
+    ],
+)
+def test_a_row_names_exactly_one_task(row, found):
+    index = Index([api.Task(prompt="Guess.", answer=c.upper(), id=f"train-{n}-{c}") for n, c in enumerate("ab")])
+    if found.startswith("train"):
+        assert index.task(row).id == found
+    else:
+        with pytest.raises(api.UserError, match=found):
+            index.task(row)
+
+
+@pytest.mark.slow
+def test_the_first_v1_sets_up_scores_and_cleans_up_whole_groups(table):
+    with table(HARNESS) as at:
+        group = at.run(at.group("1", size=3))
+        assert [e.calls[0].messages[-1]["content"] for e in group.episodes] == [f"Say {n} of 3." for n in range(3)]
+        assert group.rewards == pytest.approx([0.3, 1.3, 0.3])
+        assert is_error(at.play("raise"), "the judge is down")
+        assert outcome(at.play("")) == ("ok", 0.1)
+        at.until_freed(3, 1, 1)
+
+
+@pytest.mark.slow
+def test_the_release_with_dicts_scores_groups_limits_and_empty_replies(table):
+    with table(DICTS) as at:
+        group = at.run(at.group("a", size=2))
+        assert group.rewards == [3, 3]
+        assert outcome(at.play("")) == ("ok", 1)
+        at.env.max_turns = 1
+        assert outcome(at.play("a")) == ("max_turns", 2)
+
+
 @pytest.mark.slow
 def test_another_agent_is_refused_where_the_loop_is_the_environments(rlexp, tiny):
     done = rlexp(f"model.name={tiny}", "env=hub", CLASSIC, "env.args.kind=turns", "agent=single_turn")
@@ -208,8 +246,9 @@ def test_an_old_classic_game(table):
 
 
 @pytest.mark.slow
-def test_a_v1_environment(table):
-    with table(V1, "env.max_tasks=50", "env.reward_threshold=2") as at:
+@pytest.mark.parametrize("release", [[], ["env.extra=['verifiers==0.3.1']"]])
+def test_a_v1_environment(table, release):
+    with table(V1, "env.max_tasks=50", "env.reward_threshold=2", *release) as at:
         assert len(at.env.all_tasks()) == 50
         right, failed = at.play(at.task.answer), at.play("raise")
         assert (outcome(right), right.score.parts) == (("ok", 2), {"exact": 1, "percent_correct": 1})
@@ -223,6 +262,7 @@ def test_a_v1_environment_with_a_second_role(table):
         reviewed = at.play("review")
         assert [call.role for call in reviewed.calls] == ["policy", "critic"]
         assert (outcome(reviewed), reviewed.score.roles) == (("ok", 0), {})
+        assert [call.role for call in at.play("review", agent=Mover()).calls] == ["policy", "critic"]
         at.env.max_turns = 1
         stopped = at.play("review")
         assert (outcome(stopped), stopped.score.parts) == (("max_turns", 0), {"percent_correct": 0})
@@ -273,13 +313,11 @@ def test_third_party_rewards_are_those_of_the_library_alone(table):
     both, asked, ours = [f"env.id={SOPHISTRY}", f"env.extra=[{STAROS}]", "env.generation=classic"], [], []
     for module, args in {"sophistry_bench_sprint": {"n_items": 10}, "stardata.envs.constraint_gym": {}}.items():
         with table(*both, f"env.module={module}", *(f"env.args.{k}={v}" for k, v in args.items())) as at:
-            python, tasks = at.env._installed.python, at.env.all_tasks()[::5]
+            tasks = at.env.all_tasks()[::5]
             ours.append([at.play(reply, task=task) for task in tasks for reply in replies_to(task)])
-        asked.append([module, args, [(e.task.messages[-1]["content"], e.response) for e in ours[-1]]])
-    command = [python, "-I", HERE / "library_alone.py"]
-    alone = subprocess.run(command, input=json.dumps(asked), capture_output=True, text=True, timeout=300)
-    assert alone.returncode == 0, alone.stderr
-    for episodes, theirs in zip(ours, json.loads(alone.stdout), strict=True):
+        asked.append(at.job([[episode] for episode in ours[-1]], text_readers=["_coerce", "_last_assistant_text"]))
+    for episodes, cases in zip(ours, at.alone(*asked), strict=True):
+        theirs = [case["scores"][0] for case in cases]
         assert [outcome(episode) for episode in episodes] == [("ok", reward) for reward, _ in theirs]
         assert len({reward for reward, _ in theirs}) > 1
         for episode, (_, metrics) in zip(episodes, theirs, strict=True):

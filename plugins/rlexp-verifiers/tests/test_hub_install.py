@@ -3,6 +3,7 @@
 Most tests resolve against a stand-in index whose releases of verifiers are empty, which keeps them fast.
 """
 
+import ast
 import asyncio
 import hashlib
 import inspect
@@ -22,8 +23,8 @@ from pathlib import Path
 import pytest
 from helpers import write
 from packaging.specifiers import SpecifierSet
-from rlexp_verifiers import cache, uv_tool
-from rlexp_verifiers.generations import choose
+from rlexp_verifiers import cache, releases, uv_tool
+from rlexp_verifiers.generations import find, read_modules
 from rlexp_verifiers.install import install
 
 from rlexp import Fault, UserError
@@ -152,7 +153,7 @@ def index(hub, monkeypatch, tmp_path):
     monkeypatch.setenv("UV_HTTP_RETRIES", "0")
     with serving() as site:
         write("pip/pip.conf", f"[global]\nindex-url = {site.url}/simple\n")
-        for version in ("0.1.7", "0.3.1", "0.4.0"):
+        for version in ("0.1.7", "0.1.10", "0.3.1", "0.4.0"):
             site.upload("verifiers", version)
         yield site
 
@@ -300,7 +301,7 @@ def test_requirement_with_extras_from_pips_index(index):
 
 def test_the_pin_overrides_the_package_and_the_user_overrides_both(index, capsys):
     file = wheel(".", "my-env", "1.0", CLASSIC, "Requires-Dist: verifiers==0.1.9\n")
-    assert version(get(file)) == "0.3.1"
+    assert version(get(file)) == "0.1.10"
     assert "verifiers==0.1.9, which is overridden" in capsys.readouterr().err
     assert version(get(file, generation="old")) == "0.1.7"
     assert version(get(file, extra=["verifiers==0.4.0"])) == "0.4.0"
@@ -404,41 +405,88 @@ def test_no_index_uses_only_local_wheels(index, monkeypatch):
     assert index.seen == []
 
 
+DICTS = "def reward(completion):\n    m = completion[-1]\n    return isinstance(m, dict) and m.get('content')"
+CALLS = "def reward(completion): return [call.function.name for call in completion[-1]['tool_calls']]"
+# Where releases differ: what each has beyond `ToolEnv` and `v1.Taskset`.
+LIBRARY = {
+    "0.1.7": {"__init__.py": "ToolRubric", "envs/textarena_env.py": "class TextArenaEnv: ..."},
+    "0.1.14": {"v1/__init__.py": "update Env"},
+    "0.3.1": {"legacy/__init__.py": "stop", "legacy/envs/gym.py": "Gym", "v1/__init__.py": "Env Runner"},
+}
+
+
+async def unpack(release):
+    for name, text in (own := LIBRARY.get(release, {})).items():
+        write(f"{release}/verifiers/{name}", text)
+    for name, text in {"__init__.py": "envs ToolEnv", "v1/__init__.py": "Taskset"}.items():
+        write(f"{release}/verifiers/{name}", f"{text} {own.get(name, '')}")
+    return Path(release)
+
+
 @pytest.mark.parametrize(
-    ("files", "declared", "expected"),
+    ("source", "declared", "expected"),
     [
-        ({"my_env.py": CLASSIC}, ">=0.2.0", ("my_env", "classic")),
-        ({"my_env.py": OLD}, ">=0.1.4", ("my_env", "old")),
-        ({"my_env.py": OLD}, ">=0.1.8", ("my_env", "classic")),
-        ({"my_env.py": CLASSIC}, "<0.1.8", ("my_env", "old")),
-        ({"my_env.py": CLASSIC}, "==0.1.5.post0", ("my_env", "old")),
-        ({"my_env.py": CLASSIC + "class E:\n def is_completed(self, messages, state): 0"}, "", ("my_env", "old")),
-        ({"my_env.py": CLASSIC + "class E:\n def is_completed(self, state): 0"}, "", ("my_env", "classic")),
-        ({"my_env.py": V1}, "", ("my_env", "v1")),
-        ({"my_env.py": V1 + CLASSIC}, "", ("my_env", "classic")),
-        ({"my_env.py": V1 + "from verifiers.v1 import load_environment"}, "", ("my_env", "v1")),
-        ({"my_env/__init__.py": "from .a import Words\n__all__ = ['Words']", "my_env/a.py": V1}, "", ("my_env", "v1")),
-        ({"my_env/__init__.py": "from .a import *", "my_env/a.py": CLASSIC}, "", ("my_env", "classic")),
-        ({"lib/__init__.py": "", "lib/gym.py": CLASSIC, "lib/bad.py": "def ("}, "", ("lib.gym", "classic")),
+        (CLASSIC, ">=0.1.4", "0.3.1"),
+        (OLD, ">=0.1.4", "0.1.7"),
+        (OLD, ">=0.1.8", "0.3.1"),
+        (CLASSIC, "<0.1.8", "0.1.7"),
+        (CLASSIC, "==0.1.5.post0", "0.1.6.post0"),
+        (CLASSIC, "==0.1.12.*", "0.1.14"),
+        (CLASSIC, ">=9", "0.3.1"),
+        (CLASSIC + "class E:\n def is_completed(self, messages, state): 0", "", "0.1.7"),
+        (CLASSIC + "class E:\n def is_completed(self, state): 0", "", "0.3.1"),
+        (CLASSIC + "import verifiers as vf\nvf.ToolRubric, vf.ToolEnv", ">=0.1.4", "0.1.7"),
+        (CLASSIC + "from verifiers.envs.textarena_env import TextArenaEnv", "", "0.1.7"),
+        (CLASSIC + "from verifiers.envs.gym import Gym\n" + DICTS, "", "0.3.1"),
+        (CLASSIC + "import verifiers as vf\nvf.NoReleaseHasIt", "", "0.3.1"),
+        (CLASSIC + DICTS, ">=0.1.8", "0.1.10"),
+        (CLASSIC + DICTS, ">=0.1.11", "0.3.1"),
+        (CLASSIC + DICTS + " or m.content", "", "0.3.1"),
+        (CLASSIC + CALLS, ">=0.1.4", "0.1.6.post0"),
+        (CLASSIC + "import verifiers.v1 as vf\nvf.update", "", "0.1.14"),
+        (CLASSIC + "import verifiers.v1 as vf\nvf.Env(taskset=0)", "", "0.1.14"),
+        (V1, "", "0.4.0"),
+        (V1, "<0.4", "0.3.1"),
+        (V1 + "vf.Runner", "", "0.3.1"),
     ],
 )
-def test_the_source_decides(files, declared, expected):
+def test_the_declaration_and_the_source_choose_the_release(source, declared, expected):
+    modules = {"my_env": ast.parse(source)}
+    _, api = find(modules, "my-env", "", "auto")
+    generation, release = asyncio.run(releases.choose(api, list(modules.values()), SpecifierSet(declared), unpack))
+    assert release == expected and release in releases.RELEASES[generation]
+
+
+def located(name, module="", generation="auto"):
+    return find(read_modules(Path("files")), name, module, generation)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"my_env.py": V1 + CLASSIC}, ("my_env", "classic")),
+        ({"my_env.py": V1 + "from verifiers.v1 import load_environment"}, ("my_env", "v1")),
+        ({"my_env/__init__.py": "from .a import Words\n__all__ = ['Words']", "my_env/a.py": V1}, ("my_env", "v1")),
+        ({"my_env/__init__.py": "from .a import *", "my_env/a.py": CLASSIC}, ("my_env", "classic")),
+        ({"lib/__init__.py": "", "lib/gym.py": CLASSIC, "lib/bad.py": "def ("}, ("lib.gym", "classic")),
+    ],
+)
+def test_the_source_decides(files, expected):
     for name, text in files.items():
         write(f"files/{name}", text)
-    assert choose(Path("files"), "My-Env", SpecifierSet(declared), "", "auto") == expected
+    assert located("My-Env") == expected
 
 
 def test_the_user_decides_what_the_source_cannot():
-    files, anything = Path("files"), SpecifierSet()
     write("files/a.py", "class NotOne:\n    def load_environment(self): pass")
     with pytest.raises(UserError, match="verifiers environment"):
-        choose(files, "lib", anything, "", "auto")
-    assert choose(files, "lib", anything, "a", "v1") == ("a", "v1")
+        located("lib")
+    assert located("lib", "a", "v1") == ("a", "v1")
     write("files/a.py", CLASSIC)
     write("files/b.py", CLASSIC)
     with pytest.raises(UserError, match=r"env\.module to one of: a, b"):
-        choose(files, "lib", anything, "", "auto")
-    assert choose(files, "lib", anything, "b", "auto") == ("b", "classic")
+        located("lib")
+    assert located("lib", "b") == ("b", "classic")
 
 
 def test_a_third_party_wheel_from_the_hub_with_the_real_library(hub):

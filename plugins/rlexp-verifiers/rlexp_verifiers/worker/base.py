@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from rlexp_verifiers.shared import Json
+from rlexp_verifiers.worker import nltk_data
 
 # The gateway's codes for a request that the episode's own length has made impossible.
 LIMITS = ("episode_limit", "context_length_exceeded")
@@ -19,11 +20,10 @@ class Adapter:
     splits: Mapping[str, Sequence[Any]]
     # Whether a reward may depend on the other rollouts of its group.
     grouped = False
-    # Whether a rollout is one reply to the task's own prompt, so that `replay` works.
+    # Whether a rollout must know its place in its group before it starts.
+    seated = False
+    # Whether a rollout is one reply to the task's own prompt.
     single_turn = False
-
-    def __init__(self, module: str, args: Json, most: int | None, note: Note) -> None:
-        raise NotImplementedError
 
     def describe(self, task: Any) -> Json:
         """Its `prompt`, its `answer`, and a `mark` of all that it holds but its position."""
@@ -33,12 +33,8 @@ class Adapter:
     async def serving(self) -> AsyncIterator[None]:
         yield
 
-    async def rollout(self, task: Any, url: str) -> Any:
+    async def rollout(self, task: Any, url: str, seat: Json | None) -> Any:
         """Returns what `score` needs. It raises for a failure, but not for what the model caused."""
-        raise NotImplementedError
-
-    async def replay(self, task: Any, reply: Json) -> Any:
-        """A rollout in which the model says this `text`, and ends with this `finish`."""
         raise NotImplementedError
 
     async def score(self, rollouts: list[Any]) -> Sequence[Json | None]:
@@ -65,4 +61,6 @@ def in_words(error: BaseException) -> str:
     """The library wraps errors, often in ones with no text."""
     if isinstance(error, Failure):
         return str(error)
+    if any(map(nltk_data.is_missing, causes(error))):
+        return "It needs NLTK's data. Run: rlexp install wordle"
     return ", from ".join(f"{type(cause).__name__}: {cause}".removesuffix(": ") for cause in causes(error))

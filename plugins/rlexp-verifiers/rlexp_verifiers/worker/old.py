@@ -4,8 +4,6 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from openai import AsyncOpenAI
-
 from rlexp_verifiers.shared import Json
 from rlexp_verifiers.worker.base import is_limit
 from rlexp_verifiers.worker.rubrics import RubricAdapter, info_of, result
@@ -17,7 +15,7 @@ class Old(RubricAdapter):
     def functions(self, rubric: Any) -> Iterator[tuple[Any, float]]:
         return zip(rubric.reward_funcs, rubric.reward_weights, strict=False)
 
-    async def play(self, task: Json, client: AsyncOpenAI) -> Json:
+    async def rollout(self, task: Json, url: str, seat: Json | None) -> Json:
         info = info_of(task)
         if self.env.oai_tools:
             info.setdefault("oai_tools", self.env.oai_tools)
@@ -32,7 +30,7 @@ class Old(RubricAdapter):
         state = await self.env.init_state(**given)  # made here, so that it outlasts a limit
         try:
             completion, state = await self.env.rollout(
-                client, "policy", **given, state=state, sampling_args=self.sampling()
+                self.client(url), "policy", **given, state=state, sampling_args=self.sampling()
             )
         except Exception as error:
             if not is_limit(error):

@@ -1,7 +1,6 @@
 """One address for all model calls of a v1 environment. The library never closes its client for an address."""
 
 import json
-import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
+from rlexp_verifiers.loopback import serve
 from rlexp_verifiers.worker.base import LIMITS
 
 PASSED_ON = ("content-type", "anthropic-version", "x-stainless-retry-count")
@@ -39,19 +39,11 @@ class Relay:
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[str]:
-        app = web.Application(client_max_size=1 << 30)  # the gateway has the limit
-        app.router.add_post("/v1/{path:.*}", self._handle)
-        server = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
         connector = aiohttp.TCPConnector(limit=0)
         untimed = aiohttp.ClientTimeout()  # the driver keeps the time
-        async with aiohttp.ClientSession(connector=connector, timeout=untimed) as self._session:
-            await server.setup()
-            try:
-                listener = socket.create_server(("127.0.0.1", 0))
-                await web.SockSite(server, listener, backlog=1024).start()
-                yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-            finally:
-                await server.cleanup()
+        session = aiohttp.ClientSession(connector=connector, timeout=untimed)
+        async with session as self._session, serve("/v1/{path:.*}", self._handle) as url:
+            yield f"{url}/v1"
 
     async def _handle(self, request: web.Request) -> web.Response:
         trace = request.headers.get("X-Session-ID", "")

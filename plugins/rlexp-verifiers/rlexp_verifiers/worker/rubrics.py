@@ -5,32 +5,29 @@ import json
 import logging
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import verifiers as vf
-from openai import AsyncOpenAI, DefaultAsyncHttpxClient
+from openai import AsyncOpenAI
 
-from rlexp_verifiers.shared import NO_KEY, Json, digest, encode
+from rlexp_verifiers.shared import NO_KEY, Json, digest
 from rlexp_verifiers.worker.base import Adapter, Failure, Note
 
 RAISED = re.compile(r"Error calling (?:group )?reward function (.+?): (.*)", re.DOTALL)
 # With one of its own, an environment may ask something other than the task's prompt.
 LOOP = ("rollout", "setup_state", "get_prompt_messages", "get_model_response")
 OLD_LOOP = ("is_completed", "env_response", "get_context_messages")
-# httpx or httpx2, by the release of `openai`.
-httpx = sys.modules[DefaultAsyncHttpxClient.__mro__[1].__module__.partition(".")[0]]
 _raised: ContextVar[dict[str, str]] = ContextVar("raised")
 
 
 class RubricAdapter(Adapter):
-    def __init__(self, module: str, args: Json, most: int | None, note: Note) -> None:
-        self.env = vf.load_environment(module, **args)
+    def __init__(self, env: Any, most: int | None, note: Note) -> None:
+        self.env = env
         self._note = note
-        if any(kind.__name__ == "SandboxEnv" for kind in type(self.env).__mro__) and _has_no_prime_key():
+        if _needs_sandbox(env) and os.environ.get("PRIME_API_KEY") == NO_KEY:
             raise Failure("It runs in Prime's cloud sandboxes. To allow that, set env.pass_env=[PRIME_API_KEY].")
         self.splits = {name: _head(rows, most) for name, rows in self.datasets().items() if rows is not None}
         self._rubrics = list(_rubrics(self.env.rubric))
@@ -48,20 +45,8 @@ class RubricAdapter(Adapter):
         mark = digest({name: value for name, value in task.items() if name != "example_id"})
         return {"prompt": task["prompt"], "answer": task.get("answer") or None, "mark": mark}
 
-    async def rollout(self, task: Json, url: str) -> Any:
-        return await self.play(task, self._client.with_options(base_url=url))
-
-    async def replay(self, task: Json, reply: Json) -> Any:
-        message = {"role": "assistant", "content": reply["text"]}
-        choice = {"index": 0, "finish_reason": reply["finish"], "message": message}
-        body = encode({"id": "0", "object": "chat.completion", "created": 0, "model": "policy", "choices": [choice]})
-        headers = {"content-type": "application/json"}
-        transport = httpx.MockTransport(lambda _: httpx.Response(200, content=body, headers=headers))
-        async with httpx.AsyncClient(transport=transport) as canned:
-            return await self.play(task, self._client.with_options(http_client=canned))
-
-    async def play(self, task: Json, client: AsyncOpenAI) -> Any:
-        raise NotImplementedError
+    def client(self, url: str) -> Any:
+        return self._client.with_options(base_url=url)
 
     def sampling(self) -> Json:
         """Such as stop texts. A single rollout would ignore them."""
@@ -97,8 +82,9 @@ def info_of(row: Json) -> Json:
     return json.loads(info) if isinstance(info, str) else copy.deepcopy(info)
 
 
-def _has_no_prime_key() -> bool:
-    return os.environ.get("PRIME_API_KEY") == NO_KEY
+def _needs_sandbox(env: Any) -> bool:
+    in_harness = getattr(getattr(env, "harness", None), "sandbox", None)
+    return bool(in_harness) or any(kind.__name__ == "SandboxEnv" for kind in type(env).__mro__)
 
 
 def _head(rows: Any, most: int | None) -> Any:
@@ -112,7 +98,8 @@ def _rubrics(rubric: Any) -> Iterator[Any]:
 
 
 def _compares(rubric: Any) -> bool:
-    return _overrides(rubric, "score_group", "score_rollouts") or getattr(rubric, "has_group_rewards", False)
+    for_groups = getattr(rubric, "has_group_rewards", False) or getattr(rubric, "_get_group_reward_funcs", list)()
+    return bool(for_groups) or _overrides(rubric, "score_group", "score_rollouts")
 
 
 def _is_single_turn(env: Any) -> bool:

@@ -2,15 +2,14 @@
 
 import asyncio
 import contextvars
-import gc
-import importlib
 import random
 from collections.abc import Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
 
 from rlexp_verifiers.shared import VERSION, Json, plain
-from rlexp_verifiers.worker.base import Adapter, Failure, Note, in_words
+from rlexp_verifiers.worker import loading
+from rlexp_verifiers.worker.base import Failure, Note, in_words
 
 
 class Server:
@@ -31,10 +30,9 @@ class Server:
             raise Failure("rlexp-verifiers was updated during the run. Start it again.")
         import numpy
 
-        kind = adapter_of(generation)
         random.seed(0)
         numpy.random.seed(0)
-        self._adapter = kind(module, args, most, self.note)
+        self._adapter = loading.load(generation, module, args, most, self.note)
         random.seed()
         numpy.random.seed()
 
@@ -50,21 +48,20 @@ class Server:
 
     async def ready(self) -> Json:
         await self._ready.wait()
-        return plain({"grouped": self._adapter.grouped, "single_turn": self._adapter.single_turn})
+        return plain({name: getattr(self._adapter, name) for name in ("grouped", "seated", "single_turn")})
 
     async def tasks(self) -> dict[str, list[Json]]:
         return {split: plain(list(map(self._adapter.describe, rows))) for split, rows in self._adapter.splits.items()}
 
-    async def rollout(self, key: int, place: Json, against: Json) -> None:
+    async def rollout(self, key: int, place: Json, url: str) -> None:
         tasks = self._adapter.splits[place["split"]]
         index = place["index"]
         if index >= len(tasks) or self._adapter.describe(tasks[index])["mark"] != place["mark"]:
             raise Failure("Its tasks differ each time that it is loaded. Give it a seed in env.args.")
-        await self._start(self._play(key, tasks[index], against), [key])
+        await self._start(self._play(key, tasks[index], url, place["seat"]), [key])
 
-    async def _play(self, key: int, task: Any, against: Json) -> None:
-        url = against.get("url")
-        self._held[key] = await (self._adapter.rollout(task, url) if url else self._adapter.replay(task, against))
+    async def _play(self, key: int, task: Any, url: str, seat: Json | None) -> None:
+        self._held[key] = await self._adapter.rollout(task, url, seat)
         job = asyncio.current_task()
         if job and not self._jobs[job]:  # it was freed, and has swallowed the cancellation
             await self.free(key)
@@ -94,12 +91,3 @@ class Server:
         self._jobs[job] = keys
         job.add_done_callback(self._jobs.pop)
         return asyncio.shield(job)
-
-
-def adapter_of(generation: str) -> type[Adapter]:
-    """The library makes thousands of classes that never become garbage. Searching them slows the start and the exit."""
-    gc.disable()
-    kind = getattr(importlib.import_module(f"rlexp_verifiers.worker.{generation}"), generation.capitalize())
-    gc.freeze()
-    gc.enable()
-    return kind

@@ -1,9 +1,10 @@
-"""verifiers 0.4.0."""
+"""The `verifiers.v1` of 0.3.1 and 0.4.0."""
 
 import copy
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -26,10 +27,10 @@ class V1(Adapter):
         self._relay = Relay(first)
         if others:
             note(f"{first} plays as the role policy. To train {', '.join(others)} too, add to trainer.roles.")
-        if not most and not self.env.taskset.bounded:
+        if not most and not getattr(self.env.taskset, "bounded", not self.env.taskset.INFINITE):
             most = ENDLESS_TASKS
             note(f"Its tasks are endless. The first {most:,} are used (env.max_tasks).")
-        self.splits = {"train": list(self.env.taskset.take(most) if most else self.env.taskset)}
+        self.splits = {"train": list(islice(self.env.taskset, most))}
 
     def describe(self, task: Any) -> Json:
         data = task.data.model_dump(mode="json", exclude_none=True, exclude={"idx"})
@@ -45,7 +46,7 @@ class V1(Adapter):
             self._context = vf.ModelContext("policy", client=client)
             yield
 
-    async def rollout(self, task: Any, url: str) -> Json | None:
+    async def rollout(self, task: Any, url: str, seat: Json | None) -> Json | None:
         self._relay.routes.add(route := Route(url))
         try:
             episode = await self.env.run_episode(
@@ -59,7 +60,8 @@ class V1(Adapter):
             errors = [*(error for trace in episode.traces if not trace.ok for error in trace.errors), *episode.errors]
             raise Failure("; ".join(f"{error.type}: {error.message}" for error in errors) or "The episode failed.")
         for trace in episode.traces:
-            if trace.is_timeout:  # even the agent's time counts waiting for the model, and so depends on load
+            # Even the agent's time counts waiting for the model, and so depends on load.
+            if getattr(trace, "is_timeout", False) or str(trace.stop_condition).endswith("_timeout"):
                 raise Failure(f"It ended in {trace.stop_condition}.")
             if unscored := [name for name, reward in trace.rewards.items() if reward is None]:
                 raise Failure(f"It gave no score for {', '.join(unscored)}.")
@@ -76,6 +78,8 @@ class V1(Adapter):
                     parts[name if role == "policy" else f"{role}/{name}"].append(value)
         if not rewards:
             raise Failure("No agent that can be trained took part in the episode.")
+        if not any(trace.rewards for trace in traces):
+            raise Failure("It gave no reward at all. It may be written for verifiers 0.2, whose v1 is not supported.")
         roles = {role: fmean(values) for role, values in rewards.items()}
         reward = roles.pop("policy") if "policy" in roles else fmean(roles.values())
         return {"reward": reward, "parts": {name: fmean(values) for name, values in parts.items()}, "roles": roles}
