@@ -14,7 +14,7 @@ from rlexp_verifiers.generations import FUNCTIONS, Generation, in_scope
 RELEASES: dict[Generation, list[str]] = {
     "old": ["0.1.7", "0.1.6.post0"],
     "classic": ["0.3.1", "0.1.14", "0.1.10"],
-    "v1": ["0.4.0", "0.3.1"],
+    "v1": ["0.4.0"],  # the chat harness of 0.3.1 fails under the `openai` that it installs
 }
 # Gives the folder into which a release is unpacked.
 Unpack = Callable[[str], Awaitable[Path]]
@@ -51,7 +51,7 @@ def allowed(releases: list[str], declared: SpecifierSet) -> list[str]:
 
 def names_used(tree: ast.Module) -> Iterator[str]:
     """In full, as in verifiers.envs.ToolEnv."""
-    bound = {}
+    bound: dict[str, str] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             bound |= {alias.asname or alias.name: alias.name for alias in node.names}

@@ -246,9 +246,8 @@ def test_an_old_classic_game(table):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", [[], ["env.extra=['verifiers==0.3.1']"]])
-def test_a_v1_environment(table, release):
-    with table(V1, "env.max_tasks=50", "env.reward_threshold=2", *release) as at:
+def test_a_v1_environment(table):
+    with table(V1, "env.max_tasks=50", "env.reward_threshold=2") as at:
         assert len(at.env.all_tasks()) == 50
         right, failed = at.play(at.task.answer), at.play("raise")
         assert (outcome(right), right.score.parts) == (("ok", 2), {"exact": 1, "percent_correct": 1})

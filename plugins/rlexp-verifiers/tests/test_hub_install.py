@@ -411,7 +411,7 @@ CALLS = "def reward(completion): return [call.function.name for call in completi
 LIBRARY = {
     "0.1.7": {"__init__.py": "ToolRubric", "envs/textarena_env.py": "class TextArenaEnv: ..."},
     "0.1.14": {"v1/__init__.py": "update Env"},
-    "0.3.1": {"legacy/__init__.py": "stop", "legacy/envs/gym.py": "Gym", "v1/__init__.py": "Env Runner"},
+    "0.3.1": {"legacy/__init__.py": "stop", "legacy/envs/gym.py": "Gym", "v1/__init__.py": "Env"},
 }
 
 
@@ -446,8 +446,7 @@ async def unpack(release):
         (CLASSIC + "import verifiers.v1 as vf\nvf.update", "", "0.1.14"),
         (CLASSIC + "import verifiers.v1 as vf\nvf.Env(taskset=0)", "", "0.1.14"),
         (V1, "", "0.4.0"),
-        (V1, "<0.4", "0.3.1"),
-        (V1 + "vf.Runner", "", "0.3.1"),
+        (V1, "<0.4", "0.4.0"),
     ],
 )
 def test_the_declaration_and_the_source_choose_the_release(source, declared, expected):

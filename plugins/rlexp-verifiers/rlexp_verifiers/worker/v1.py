@@ -1,10 +1,9 @@
-"""The `verifiers.v1` of 0.3.1 and 0.4.0."""
+"""verifiers 0.4.0."""
 
 import copy
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
-from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -27,10 +26,10 @@ class V1(Adapter):
         self._relay = Relay(first)
         if others:
             note(f"{first} plays as the role policy. To train {', '.join(others)} too, add to trainer.roles.")
-        if not most and not getattr(self.env.taskset, "bounded", not self.env.taskset.INFINITE):
+        if not most and not self.env.taskset.bounded:
             most = ENDLESS_TASKS
             note(f"Its tasks are endless. The first {most:,} are used (env.max_tasks).")
-        self.splits = {"train": list(islice(self.env.taskset, most))}
+        self.splits = {"train": list(self.env.taskset.take(most) if most else self.env.taskset)}
 
     def describe(self, task: Any) -> Json:
         data = task.data.model_dump(mode="json", exclude_none=True, exclude={"idx"})
@@ -60,8 +59,7 @@ class V1(Adapter):
             errors = [*(error for trace in episode.traces if not trace.ok for error in trace.errors), *episode.errors]
             raise Failure("; ".join(f"{error.type}: {error.message}" for error in errors) or "The episode failed.")
         for trace in episode.traces:
-            # Even the agent's time counts waiting for the model, and so depends on load.
-            if getattr(trace, "is_timeout", False) or str(trace.stop_condition).endswith("_timeout"):
+            if trace.is_timeout:  # even the agent's time counts waiting for the model, and so depends on load
                 raise Failure(f"It ended in {trace.stop_condition}.")
             if unscored := [name for name, reward in trace.rewards.items() if reward is None]:
                 raise Failure(f"It gave no score for {', '.join(unscored)}.")
