@@ -71,7 +71,7 @@ async def play_classic(env, url, case):
 def load_v1(job):
     import verifiers.v1 as vf
 
-    data = {"taskset": {"id": job["module"]} | job["args"].get("taskset", {})}
+    data = {"taskset": {"id": job["module"]}}
     chat = {"runtime": {"type": "subprocess"}, "harness": {"id": "null"}}
     roles = vf.resolve_env_config({"taskset": {"id": job["module"]}}).agent_harnesses()
     return vf.load_environment(vf.resolve_env_config(data | dict.fromkeys(roles, chat)))

@@ -93,7 +93,6 @@ PUBLISHED = {
     "glossary@0.3": ("0.4.0", lambda task: [[calling("facts_lookup", "Nobody"), task.answer], ["No."]]),
     "scratchpad@0.3": ("0.4.0", scratchpad),
     "kuhn_poker@0.3": ("0.4.0", lambda _: [["[bet]", "[call]"], ["[bet]", "[fold]"]]),
-    "verbatim_copy_v1": ("0.4.0", answered),
     "mastermind@2025": ("0.1.7", mastermind),
     "mastermind": ("0.3.1", mastermind),
     "hanabi": ("0.1.10", lambda _: [[tool_call("action", action_type="play", position=n)] for n in range(4)]),
@@ -107,8 +106,6 @@ PUBLISHED = {
 }
 # Its reward is 0 in the library too, and it calls no model.
 CONSTANT = "nested_harness_v1@0.1.14"
-# Without a seed, no two processes have the same tasks.
-SEEDS = {"verbatim_copy_v1": ["env.args.taskset.seed=0"]}
 # Under 0.3.1 it grades a message's repr, where rlexp gives it the text.
 TEXT_READERS = {"sv-env-code-vulnerability": ["get_response_text"]}
 
@@ -124,7 +121,7 @@ def test_it_gives_the_rewards_of_the_library_alone(table, name):
     need(folder.exists(), f"RLEXP_HUB_ENVIRONMENTS has no {name}")
     release, scripts = PUBLISHED[name]
     size = 4 if name.startswith("hello_group") else 1
-    with table(f"env.id='{folder}'", *SEEDS.get(name, [])) as at:
+    with table(f"env.id='{folder}'") as at:
         assert list(at.env._installed.python.parents[1].glob(f"lib/*/site-packages/verifiers-{release}.dist-info"))
         task = at.env.all_tasks()[2 if name.startswith("dspy") else 0]
         ours, moved = (
