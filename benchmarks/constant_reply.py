@@ -21,7 +21,7 @@ CHAINS = (AUTOMATION, f"{AUTOMATION} | {UNIFYING} | {WITNESSES}")
 async def main() -> None:
     settings = load_settings(["env=lean", *sys.argv[1:]])
     env = settings.env
-    tasks = Tasks(env, seed=0).held_out[: settings.eval.count]
+    tasks = Tasks(env, seed=0).held_out[: settings.run.eval.count]
     await env.setup(Resources(env=env, sandbox=Bubblewrap()))
     proved = dict.fromkeys((*TACTICS, *CHAINS), 0.0)
     try:

@@ -59,12 +59,8 @@ def staleness(batch: Batch) -> dict[str, float]:
     return shares | {"staleness/mean": fmean(ages), "staleness/max": max(ages), "groups/replaced": len(batch.replaced)}
 
 
-def verdicts(group: Group) -> set[bool]:
-    return {episode.score.right for episode in group.episodes if episode.score}
-
-
 def kind_of(group: Group) -> str:
     if group.rewards_differ:
         return "usable"
-    found = verdicts(group)
+    found = {episode.score.is_right() for episode in group.episodes if episode.score}
     return "all_right" if found == {True} else "all_wrong" if found == {False} else "other"

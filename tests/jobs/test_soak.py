@@ -27,8 +27,9 @@ def job(tiny):
     return [f"model.name={tiny}", "reward=noise.py:score", *usual]
 
 
-def steps_done():
-    return Path("run/metrics.jsonl").read_bytes().count(b"\n") if Path("run/metrics.jsonl").exists() else 0
+def steps_done(run="run"):
+    file = Path(run, "metrics.jsonl")
+    return file.read_bytes().count(b"\n") if file.exists() else 0
 
 
 def assert_whole(steps, run="run"):
@@ -65,6 +66,42 @@ def test_600_steps_outlive_random_kills(job):
     assert driver.returncode == 0 and sizes[1] < 1.03 * sizes[0]
     wait_for(lambda: not any(map(running, started)), 30)
     assert_whole(600)
+
+
+def outlive_kills(words, run, kills, rng):
+    """Each comes a few steps on, at any moment of a step or of a save. Every fifth comes during the start."""
+
+    def steps():
+        return steps_done(run) + steps_done(f"{run}/warm_start")
+
+    for kill in range(kills):
+        with subprocess.Popen([*RLEXP, *words], stdout=subprocess.DEVNULL) as driver:
+            if kill % 5 == 4:
+                time.sleep(rng.uniform(1, 8))
+            else:
+                goal = steps() + rng.randint(1, 4)
+                wait_for(lambda goal=goal: steps() > goal, 600, of=driver)
+                time.sleep(rng.random() / 8)
+            started = descendants(driver.pid)
+            assert driver.poll() is None, "the run has ended, or could not go on"
+            driver.kill()
+        wait_for(lambda started=started: not any(map(running, started)), 30)
+        words = [f"resume={run}"]
+    subprocess.run([*RLEXP, *words], stdout=subprocess.DEVNULL, check=True, timeout=900)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_a_warm_start_its_run_and_a_fork_outlive_50_kills(job):
+    rng = random.Random(0)
+    words = [*job, "trainer.warm_start=50", "trainer.steps=250", "checkpoint.every=2", "eval.every=25"]
+    outlive_kills(words, "run", 38, rng)
+    outlive_kills(["fork=run", "trainer.steps=400", "output_dir=fork"], "fork", 12, rng)
+    assert_whole(250)
+    assert [line["step"] for line in lines("run/warm_start/metrics.jsonl")] == list(range(1, 51))
+    assert summary("fork")["status"] == "done"
+    assert [line["step"] for line in lines("fork/metrics.jsonl")][-150:] == list(range(251, 401))
+    assert_counts_add_up("fork")
 
 
 @pytest.mark.slow

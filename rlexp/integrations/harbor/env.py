@@ -330,7 +330,7 @@ class Harbor(Environment):
             async with self.open(task) as fresh:
                 if folder.has_solution:
                     await self.run_reference(task, fresh)
-                    lacking = shorten(" ".join(self._hide(await what_was_lacking(fresh.box, ORACLE_LOG)).split()), 300)
+                    lacking = await what_was_lacking(fresh.box, ORACLE_LOG, self._hide)
                 control = await self._test(task, fresh)
         if lacking and (control.value or 0) <= 0:
             raise Fault(
@@ -344,8 +344,8 @@ class Harbor(Environment):
             )
         if is_doubtful and (control.value or 0) <= 0:
             raise Fault(
-                f"The task's own solution fails here too: {control.reason}\nIts tests may need tools that they could "
-                f"not install, more time, or env.keep_running. {_how_to_exclude(task.id)}"
+                f"The task's own solution fails here too: {control.lacking or control.reason}\nIts tests may need "
+                f"root, tools that they could not install, more time, or env.keep_running. {_how_to_exclude(task.id)}"
             )
         self._controls[task.answer] = control
         # A download may fail only once.

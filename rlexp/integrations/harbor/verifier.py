@@ -49,6 +49,8 @@ class TestRun:
     timed_out: bool = False
     # Whether they said that a tool could not be installed, or is missing.
     lacks_tools: bool = False
+    # Where they failed, the lines that name what was missing or refused.
+    lacking: str = ""
 
     @property
     def passed(self) -> bool:
@@ -83,14 +85,15 @@ async def run_tests(
         value, parts = await _reward(box, task.path / "tests", key, hide)
     except Broken as broken:
         return TestRun(reason=f"{broken} ({ending})")
-    return TestRun(value=value, parts=parts, reason=ending, lacks_tools=log.status == 0)
+    lacking = await what_was_lacking(box, f"{LOGS}/test-stdout.txt", hide) if value < 1 else ""
+    return TestRun(value=value, parts=parts, reason=ending, lacks_tools=log.status == 0, lacking=lacking)
 
 
-async def what_was_lacking(box: Box, log: str) -> str:
+async def what_was_lacking(box: Box, log: str, hide: Callable[[str], str]) -> str:
     """The first lines in which a script met a limit of the box."""
-    pattern = f"{_NO_TOOLS}|read-only file system|permission denied|not found|no module named"
+    pattern = f"{_NO_TOOLS}|read-only file system|permission denied|not permitted|command not found|no module named"
     found = await box.exec(f"grep -aiE -m 2 '{pattern}' {log} | cut -c -{TAIL_BYTES}", seconds=CHORE_SECONDS)
-    return found.stdout
+    return shorten(" ".join(hide(found.stdout).split()), 300)
 
 
 async def run_script(box: Box, script: str, log: str, seconds: float, env: Mapping[str, str]) -> Result:
