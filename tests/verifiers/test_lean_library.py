@@ -161,4 +161,5 @@ def test_batteries_own_proofs_are_accepted_and_cheats_are_not(batteries, loop):
         assert not any(accepted(task, cheat) for cheat in ("sorry", f"apply {own} <;> assumption")), task.origin
         if later.columns["file"] == task.columns["file"]:
             assert "Unknown" in loop.run(batteries.verify(Episode(task=task, response=f"have := @{after}"))).reason
+    print(f"{proved} of {len(tasks[::3])} are accepted")
     assert proved >= 0.98 * len(tasks[::3]) >= 490
