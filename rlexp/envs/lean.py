@@ -198,7 +198,8 @@ class Lean(Sourced):
         theorem = file.theorem(number)
         # Whole paragraphs only.
         shown = f"\n\n{theorem.header}"[-self.context_chars - 2 :].partition("\n\n")[2].strip()
-        row = Columns({"file": file.path, "name": theorem.name, "statement": theorem.statement})
+        names = {"name": theorem.name, "full_name": file.places[number].full_name}
+        row = Columns({"file": file.path, **names, "statement": theorem.statement})
         content = digest(file.path, number, theorem.statement)
         return Task(
             id=f"{theorem.name}-{content[:8]}",

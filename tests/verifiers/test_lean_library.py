@@ -157,9 +157,10 @@ def test_batteries_own_proofs_are_accepted_and_cheats_are_not(batteries, loop):
     for task, later in list(zip(tasks, [*tasks[1:], tasks[0]], strict=True))[::3]:
         proof = batteries.reference(task)
         proved += accepted(task, proof)
-        own, after = (found.columns["name"] for found in (task, later))
-        assert not any(accepted(task, cheat) for cheat in ("sorry", f"apply {own} <;> assumption")), task.origin
-        if later.columns["file"] == task.columns["file"]:
-            assert "Unknown" in loop.run(batteries.verify(Episode(task=task, response=f"have := @{after}"))).reason
+        own, after = (found.columns["full_name"] for found in (task, later))
+        assert not any(accepted(task, cheat) for cheat in ("sorry", f"@_root_.{own}")), task.origin
+        if later.columns["file"] == task.columns["file"] and not after.startswith("_private"):
+            citing = Episode(task=task, response=f"have := @_root_.{after}")
+            assert "Unknown" in loop.run(batteries.verify(citing)).reason, task.origin
     print(f"{proved} of {len(tasks[::3])} are accepted")
     assert proved >= 0.98 * len(tasks[::3]) >= 490

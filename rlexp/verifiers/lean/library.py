@@ -34,7 +34,9 @@ class Place(NamedTuple):
     statement: int
     proof: int
     end: int
+    # As it is written, and with its namespace.
     name: str
+    full_name: str
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ def _read(source: Path, path: str, index: Path, setup: Path, is_proved: Callable
     places = set()
     for name, (first, column, last, _, named, *_) in ranges.items():
         is_within = last + 1 < len(lines)
-        found = is_within and not column and _place(bare[body:], lines[first], lines[last + 1] - 1)
+        found = is_within and not column and _place(bare[body:], lines[first], lines[last + 1] - 1, name)
         word = found and found.name.rpartition(".")[2].strip("«»")
         if not is_within or (word and word not in text[body + lines[named] : body + lines[named + 1]]):
             raise UserError(f"{source} has changed since it was built, at {name}. Run `lake build` there.")
@@ -132,7 +134,7 @@ def _commands(options: dict[str, object]) -> Iterator[str]:
             yield f"set_option {name} {json.dumps(value)}\n"
 
 
-def _place(bare: str, start: int, end: int) -> Place | None:
+def _place(bare: str, start: int, end: int, name: str) -> Place | None:
     """None for another kind of declaration, and for a theorem of a `mutual` block, which cannot stand alone."""
     found = _DECLARATION.match(bare, start, end)
     if not found or bare.rfind("\nmutual", 0, start) > bare.rfind("\nend", 0, start):
@@ -140,7 +142,7 @@ def _place(bare: str, start: int, end: int) -> Place | None:
     prefix = next(_PREFIX.finditer(bare, max(0, start - 1000), start))
     first = prefix.start() if prefix[0].strip() else start
     proof = _proof_start(bare, found.end(), end)
-    return Place(first, start, found.start(1), proof, end, found[2]) if proof else None
+    return Place(first, start, found.start(1), proof, end, found[2], name) if proof else None
 
 
 def _proof_start(bare: str, start: int, end: int) -> int | None:
