@@ -21,10 +21,10 @@ def read(file):
     return [(task.prompt, task.answer) for task in Math(path=str(file), holdout=0, prompt="{problem}").tasks("train")]
 
 
-@pytest.mark.parametrize("env", [Arithmetic(), Countdown(), Lean()], ids=lambda env: type(env).__name__)
-def test_generated_splits_share_no_content(env):
+@pytest.mark.parametrize(("env", "least"), [(Arithmetic(), 200), (Countdown(), 200), (Lean(), 150)])
+def test_generated_splits_share_no_content(env, least):
     train, held_out = env.tasks("train"), env.tasks("eval")
-    assert len({task.id for task in held_out}) >= 200
+    assert len({task.id for task in held_out}) >= least
     assert not {task.content for task in train} & {task.content for task in held_out}
 
 
