@@ -133,7 +133,7 @@ def test_limits_come_from_either_spelling(sizes):
         ({"task.toml": '[environment]\nmemory = "1G"\nmemory_mb = 5'}, "disagree"),
         ({"task.toml": "[verifier]\ntimeout_sec = 0"}, "verifier.timeout_sec"),
         ({"task.toml": '[[steps]]\nname = "a"'}, "several steps"),
-        ({"task.toml": '[verifier]\nenvironment_mode = "separate"'}, "separate box"),
+        ({"task.toml": '[verifier]\nenvironment_mode = "separate"\ncollect = [{command = "a"}]'}, "hooks"),
         ({"task.toml": '[agent]\nuser = "guest"'}, "user of its own"),
         ({"task.toml": '[verifier.env]\nKEY = "${HOME}"'}, r"env.pass_env=\[HOME\]"),
         ({TESTS: None}, "has no tests/test.sh"),
