@@ -104,9 +104,11 @@ class Lean(Sourced):
     _proofs: dict[str, str] = {}
 
     @model_validator(mode="after")
-    def _repairs_fit(self) -> Self:
+    def _options_fit(self) -> Self:
         if self.repairs >= self.max_turns:
             raise UserError(f"env.repairs={self.repairs} takes {self.repairs + 1} turns. Raise env.max_turns.")
+        if self.families and (others := sorted(self.shares.keys() - set(self.families))):
+            raise UserError(f"env.shares.{others[0]} is set, but env.families leaves that family out. Add it there.")
         if self.server and self._from_project:
             raise UserError("env.server cannot load a file of env.project. Unset one, or give rows in env.path.")
         return self

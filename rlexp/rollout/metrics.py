@@ -62,5 +62,7 @@ def staleness(batch: Batch) -> dict[str, float]:
 def kind_of(group: Group) -> str:
     if group.rewards_differ:
         return "usable"
-    found = {episode.score.is_right() for episode in group.episodes if episode.score}
-    return "all_right" if found == {True} else "all_wrong" if found == {False} else "other"
+    scores = [episode.score for episode in group.episodes if episode.score]
+    if {score.is_right() for score in scores} == {True}:
+        return "all_right"
+    return "all_wrong" if {score.right for score in scores} == {False} else "other"

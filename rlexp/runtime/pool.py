@@ -17,16 +17,16 @@ class ProcessSlot:
     def __init__(self, start: Callable[..., Awaitable[Process]], max_uses: float = float("inf")) -> None:
         self._start = start
         self._max_uses = max_uses
-        self._arguments: tuple[object, ...] = ()
+        self.arguments: tuple[object, ...] = ()
         self._uses = 0
         self.process: Process | None = None
 
     async def ready(self, *arguments: object) -> Process:
         self._uses += 1
-        if not (self.process and self.process.alive and arguments == self._arguments and self._uses < self._max_uses):
+        if not (self.process and self.process.alive and arguments == self.arguments and self._uses < self._max_uses):
             await self.stop()
             self.process = await self._start(*arguments)
-            self._arguments = arguments
+            self.arguments = arguments
             self._uses = 0
         return self.process
 
@@ -36,17 +36,21 @@ class ProcessSlot:
 
 
 class WorkerPool(Generic[T]):
-    def __init__(self, workers: Sequence[T]) -> None:
+    def __init__(self, workers: Sequence[T], at_once: int | None = None) -> None:
         self.workers = workers
-        self._idle: asyncio.LifoQueue[T] = asyncio.LifoQueue()  # the last one used is the warm one
-        for worker in workers:
-            self._idle.put_nowait(worker)
+        # The one used last, and so the warmest, is at the end.
+        self._idle = dict(enumerate(workers))
+        self._turns = asyncio.Semaphore(at_once or len(workers))
 
     @asynccontextmanager
-    async def borrow(self) -> AsyncIterator[T]:
+    async def borrow(self, suits: Callable[[T], bool] = lambda _: True) -> AsyncIterator[T]:
+        """The warmest worker that suits, or else the one that has been idle longest."""
         with off_the_clock():
-            worker = await self._idle.get()
-            try:
-                yield worker
-            finally:
-                self._idle.put_nowait(worker)
+            async with self._turns:
+                suited = (number for number in reversed(self._idle) if suits(self._idle[number]))
+                number = next(suited, next(iter(self._idle)))
+                worker = self._idle.pop(number)
+                try:
+                    yield worker
+                finally:
+                    self._idle[number] = worker

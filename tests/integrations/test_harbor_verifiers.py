@@ -192,3 +192,10 @@ def test_a_swebench_row_is_graded_by_its_harness(swe):
 def test_a_row_of_neither_kind_is_refused():
     with pytest.raises(UserError, match=r"rows.jsonl.*eval_script"):
         Swe(path=str(write_rows("rows.jsonl", [{"instance_id": "a", "patch": "b"}]))).all_tasks()
+
+
+def test_two_rows_with_one_name_are_refused():
+    row = {"repo_name": "a", "commit_hash": "0", "docker_image": "a/b:0", "expected_output_json": '{"t": "PASSED"}'}
+    rows = [row | {"problem_statement": statement} for statement in ("one", "another")]
+    with pytest.raises(UserError, match=r"rows.jsonl.*2.*an earlier row"):
+        Swe(path=str(write_rows("rows.jsonl", rows))).all_tasks()

@@ -113,6 +113,9 @@ def test_all_right_and_all_wrong_groups_are_told_apart():
     right, wrong = (Group(episodes=[episode(reward, 1), episode(reward, 1)]) for reward in (1, 0))
     metrics = train_metrics([right, wrong, wrong, wrong])
     assert [metrics[f"groups/{kind}"] for kind in ("usable", "all_right", "all_wrong")] == [0, 0.25, 0.75]
+    penalised, partial = (Group(episodes=[episode(reward, 1), episode(reward, 1)]) for reward in (-0.5, 0.04))
+    metrics = train_metrics([penalised, partial])
+    assert (metrics["groups/all_right"], metrics["groups/all_wrong"]) == (0, 0.5)
     assert "replies are empty" in why_no_signal([right], TokenLimit(16))
     for one in (*right.episodes, *wrong.episodes):
         one.calls = [replace(one.calls[0], text="12")]

@@ -41,7 +41,7 @@ def check(loop, env):
 
 
 def pair(env):
-    return env._checker._idle[-1]
+    return [*env._checker._pool._idle.values()][-1]
 
 
 @pytest.mark.parametrize(
@@ -334,6 +334,10 @@ def test_a_response_that_could_run_code_is_noticed(code, risky):
 def test_a_share_adds_its_family_to_the_default_ones():
     drawn = Counter(task.data["family"] for task in Lean(shares={"witness": 4}).tasks("train"))
     assert drawn == dict.fromkeys(DEFAULT_FAMILIES, 120) | {"witness": 480}
+    with pytest.raises(UserError, match=r"env.shares.witness is set, but env.families"):
+        Lean(shares={"witness": 4}, families=["root"])
+    with pytest.raises(UserError, match=r"env.shares.witness is set, but env.families"):
+        Lean(shares={"witness": 4}, families=["root"])
 
 
 def test_the_same_theorem_under_another_name_is_the_same_content():

@@ -11,7 +11,7 @@ from rlexp import Episode, Resources, UserError
 from rlexp.envs.lean import Lean
 from rlexp.plan.overrides import load_settings
 from rlexp.sandboxes.bubblewrap import Bubblewrap
-from rlexp.verifiers.lean import toolchain
+from rlexp.verifiers.lean import library, toolchain
 
 BASIC = """\
 /- theorem commented : False := sorry -/
@@ -164,3 +164,17 @@ def test_batteries_own_proofs_are_accepted_and_cheats_are_not(batteries, loop):
             assert "Unknown" in loop.run(batteries.verify(citing)).reason, task.origin
     print(f"{proved} of {len(tasks[::3])} are accepted")
     assert proved >= 0.98 * len(tasks[::3]) >= 490
+
+
+def test_an_axiom_is_found_under_thousands_of_imports(tmp_path):
+    for number in range(3000):
+        Path(f"M{number}.lean").write_text(f"import M{number + 1}\n" + "axiom a : False" * (number == 1500))
+    is_proved = library._proved(toolchain.Toolchain(Path("/nowhere"), sources=(tmp_path,)))
+    assert [is_proved(f"M{number}") for number in (1501, 0, 2000)] == [True, False, True]
+
+
+def test_an_axiom_is_found_under_thousands_of_imports(tmp_path):
+    for number in range(3000):
+        Path(f"M{number}.lean").write_text(f"import M{number + 1}\n" + "axiom a : False" * (number == 1500))
+    is_proved = library._proved(toolchain.Toolchain(Path("/nowhere"), sources=(tmp_path,)))
+    assert [is_proved(f"M{number}") for number in (1501, 0, 2000)] == [True, False, True]

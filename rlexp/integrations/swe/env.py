@@ -3,11 +3,10 @@
 import os
 import re
 import tempfile
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from rlexp.core.errors import at
+from rlexp.core.errors import UserError, at
 from rlexp.core.files import cache_folder
 from rlexp.core.sandbox import Kit, Spec
 from rlexp.core.seeds import digest
@@ -40,6 +39,8 @@ class Swe(Harbor):
         for place, row in read_split(path, None, self.eval_split if key == "eval_path" else self.split, Hints(())):
             with at(place):
                 name, files = task_files(row)
+                if name in found:
+                    raise UserError(f"an earlier row is also the task {name}. Leave one of them out.")
             found[name] = _written(re.sub(r"[^\w-]", "_", name), files)
         return found
 
@@ -66,6 +67,9 @@ def _written(name: str, files: dict[str, str]) -> Path:
             for path, content in files.items():
                 (file := Path(scratch, name, path)).parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(content.encode(errors="replace"))
-            with suppress(OSError):  # another process has just written the same
+            try:
                 Path(scratch, name).rename(folder)
+            except OSError:
+                if not folder.is_dir():  # or another process has just written the same
+                    raise
     return folder

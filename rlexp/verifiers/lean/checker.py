@@ -1,18 +1,15 @@
 """Checks proofs in pairs of Lean workers. Worker.lean says what each of a pair may be trusted with."""
 
-import asyncio
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlexp.core.errors import Fault, UserError, shorten
 from rlexp.core.sandbox import Command, Process, Sandbox
-from rlexp.core.waiting import call, gather, off_the_clock
-from rlexp.runtime.pool import ProcessSlot
+from rlexp.core.waiting import call, gather
+from rlexp.runtime.pool import ProcessSlot, WorkerPool
 from rlexp.runtime.process import NoReply
 from rlexp.verifiers.lean.source import Attempt, Module, Refused, Theorem
 from rlexp.verifiers.lean.toolchain import SOUND_COUNTS, SOUND_INDUCTIVES, Toolchain, compile_worker
@@ -33,11 +30,9 @@ MEMORY_MB = 2048
 MEMORY_MB_PER_GB = 512
 
 
-@dataclass(eq=False)
-class _Pair:
+class _Pair(NamedTuple):
     elaborator: ProcessSlot
     judge: ProcessSlot
-    module: Module | None = None
 
 
 class LeanChecker:
@@ -49,10 +44,8 @@ class LeanChecker:
         self._sandbox = sandbox
         self._seconds = seconds or round(SECONDS + SECONDS_PER_GB * gigabytes)
         self._memory_mb = memory_mb or round(MEMORY_MB + MEMORY_MB_PER_GB * gigabytes)
-        self._pairs = [_Pair(self._slot("elaborator"), self._slot("judge")) for _ in range(workers * WARM_MODULES)]
-        # The one used last is at the end.
-        self._idle = list(self._pairs)
-        self._turns = asyncio.Semaphore(workers)
+        pairs = [_Pair(self._slot("elaborator"), self._slot("judge")) for _ in range(workers * WARM_MODULES)]
+        self._pool = WorkerPool(pairs, at_once=workers)
 
     def _slot(self, role: str) -> ProcessSlot:
         return ProcessSlot(partial(self._start, role), MAX_REQUESTS)
@@ -62,7 +55,7 @@ class LeanChecker:
         self._program: Path = await call(compile_worker, self._toolchain)
 
     async def close(self) -> None:
-        await gather(worker.stop() for pair in self._pairs for worker in (pair.elaborator, pair.judge))
+        await gather(worker.stop() for pair in self._pool.workers for worker in pair)
 
     async def check_statement(self, theorem: Theorem) -> None:
         async with self._borrow(theorem.module) as pair:
@@ -75,18 +68,8 @@ class LeanChecker:
             proof = await self._elaborate(pair.elaborator, theorem, attempt)
             await self._ask(judge, {"do": "judge", "proof": proof})
 
-    @asynccontextmanager
-    async def _borrow(self, module: Module) -> AsyncIterator[_Pair]:
-        """A pair that has these imports, or else the one that has been idle longest."""
-        with off_the_clock():
-            async with self._turns:
-                pair = next((pair for pair in reversed(self._idle) if pair.module == module), self._idle[0])
-                pair.module = module
-                self._idle.remove(pair)
-                try:
-                    yield pair
-                finally:
-                    self._idle.append(pair)
+    def _borrow(self, module: Module) -> AbstractAsyncContextManager[_Pair]:
+        return self._pool.borrow(lambda pair: pair.judge.arguments == (module,))
 
     async def _prepare(self, worker: ProcessSlot, theorem: Theorem, what: str) -> Process:
         """Has a worker read the task's own text. None of its time or its faults are the proof's."""

@@ -95,11 +95,25 @@ def _proved(toolchain: Toolchain) -> Callable[[str], bool]:
         return next((file.read_text("utf-8", "replace") for file in own), "")
 
     @cache
-    def is_proved(module: str) -> bool:
+    def imports_of(module: str) -> set[str] | None:
+        """None if the module itself is not."""
         bare = blanked(find(toolchain.sources, module, ".lean"))
         if _AXIOM.search(bare) or "declaration uses" in find(toolchain.libraries, module, ".trace"):
-            return False
-        return all(map(is_proved, re.findall(r"import\s+(?:all\s+)?(\S+)", next(_IMPORTS.finditer(bare))[0])))
+            return None
+        return set(re.findall(r"import\s+(?:all\s+)?(\S+)", next(_IMPORTS.finditer(bare))[0]))
+
+    proved: set[str] = set()
+
+    def is_proved(module: str) -> bool:
+        reached = {module}
+        waiting = [module]
+        while waiting:  # Mathlib's imports are too deep for recursion
+            if (imports := imports_of(waiting.pop())) is None:
+                return False
+            waiting += imports - proved - reached
+            reached |= imports - proved
+        proved.update(reached)
+        return True
 
     return is_proved
 
