@@ -336,8 +336,6 @@ def test_a_share_adds_its_family_to_the_default_ones():
     assert drawn == dict.fromkeys(DEFAULT_FAMILIES, 120) | {"witness": 480}
     with pytest.raises(UserError, match=r"env.shares.witness is set, but env.families"):
         Lean(shares={"witness": 4}, families=["root"])
-    with pytest.raises(UserError, match=r"env.shares.witness is set, but env.families"):
-        Lean(shares={"witness": 4}, families=["root"])
 
 
 def test_the_same_theorem_under_another_name_is_the_same_content():

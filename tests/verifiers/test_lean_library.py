@@ -171,10 +171,3 @@ def test_an_axiom_is_found_under_thousands_of_imports(tmp_path):
         Path(f"M{number}.lean").write_text(f"import M{number + 1}\n" + "axiom a : False" * (number == 1500))
     is_proved = library._proved(toolchain.Toolchain(Path("/nowhere"), sources=(tmp_path,)))
     assert [is_proved(f"M{number}") for number in (1501, 0, 2000)] == [True, False, True]
-
-
-def test_an_axiom_is_found_under_thousands_of_imports(tmp_path):
-    for number in range(3000):
-        Path(f"M{number}.lean").write_text(f"import M{number + 1}\n" + "axiom a : False" * (number == 1500))
-    is_proved = library._proved(toolchain.Toolchain(Path("/nowhere"), sources=(tmp_path,)))
-    assert [is_proved(f"M{number}") for number in (1501, 0, 2000)] == [True, False, True]
