@@ -24,19 +24,23 @@ Conda = Callable[[Path, list[str], dict[str, str]], None]
 
 def fill(folder: Path, conda: Conda) -> None:
     shutil.rmtree(folder, ignore_errors=True)  # NLTK takes a half-unpacked package for a whole one
-    folder.mkdir(parents=True)
+    folder.mkdir(0o755, parents=True)  # NLTK refuses what a group may write, which a umask of 002 allows
     command = [sys.executable, "-P", "-m", "nltk.downloader", "--exit-on-error", "--dir", str(folder)]
     with suppress(programs.ProgramFailed):  # its status is 0 after a failed download too
         programs.run([*command, WORDS.name, TAGGER.name], DOWNLOAD_SECONDS)
-    if all((folder / file).exists() for file in (WORDS / "en", *PARTS)):
-        return
+        if all((folder / file).exists() for file in (WORDS / "en", *PARTS)):
+            return _make_private(folder)
     print("NLTK's own download failed. Using conda-forge, which needs 4 GB of disk for some minutes…", flush=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         prefix = Path(scratch, "prefix")
         # With a package cache of its own, as all but 10 MB of its gigabytes are of no use.
         conda(prefix, ["--no-deps", "nltk_data"], os.environ | {"CONDA_PKGS_DIRS": f"{scratch}/packages"})
         _convert(prefix, folder)
-    for path in (folder, *folder.rglob("*")):  # NLTK refuses what a group may write, as it may the package's files
+    _make_private(folder)
+
+
+def _make_private(folder: Path) -> None:
+    for path in folder.rglob("*"):
         path.chmod(path.stat().st_mode & 0o755)
 
 

@@ -87,7 +87,9 @@ _unplayed: dict[str, Any] = {}
 def unplayed(make: Any, options: dict[str, Any]) -> Any:
     key = repr((make, options))
     if key not in _unplayed:
-        _unplayed[key] = make(**options)
+        game = _unplayed[key] = make(**options)
+        if make.__name__ == "WordleEnv":  # it puts each guess in lower case, so a name could never be guessed
+            game.word_list = [word for word in game.word_list if word.islower()]
     return _unplayed[key]
 
 
