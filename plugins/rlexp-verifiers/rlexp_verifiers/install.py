@@ -100,7 +100,8 @@ async def provide(spec: str, may_install: bool, generation: str, module: str, ad
     modules = await asyncio.to_thread(read_modules, fetched / "files")
     module, chosen = find(modules, package.name, module, generation)
     release = releases.RELEASES[chosen][0]
-    if generation == "auto":
+    overruled = any(one.name == "verifiers" and (one.specifier or one.url) for one in added)
+    if generation == "auto" and not overruled:
         chosen, release = await releases.choose(chosen, list(modules.values()), declared.specifier, unpack)
     pin = pinned(declared, release, added)
     wanted = (fetched / "requirements").read_text().splitlines() or [spec]
@@ -111,7 +112,7 @@ async def provide(spec: str, may_install: bool, generation: str, module: str, ad
     link = cache.entry(f"venv-{package.name}", source.link.name, wanted, chosen, python)
     listed = ", ".join([f"{package.name} {package.version}", *map(scrub, wanted[1:])])
     news = f"installing {listed} and their dependencies in {link} ({chosen} API). Their code runs as you, unsandboxed."
-    if not declared.specifier.contains(release):
+    if not (overruled or declared.specifier.contains(release)):
         news += f" It asks for {declared}, which is overridden."
     venv = await ensure(link, "bin/python", news, partial(make_venv, source.label, python, wanted, pin, chosen))
     source.remember()

@@ -307,6 +307,14 @@ def test_the_pin_overrides_the_package_and_the_user_overrides_both(index, capsys
     assert version(get(file, extra=["verifiers==0.4.0"])) == "0.4.0"
 
 
+def test_the_users_own_release_needs_no_other_in_the_index(index, capsys):
+    del index.pages["/simple/verifiers/"]
+    index.upload("verifiers", "0.1.12")
+    file = wheel(".", "my-env", "1.0", f"import verifiers\n{CLASSIC}", "Requires-Dist: verifiers==0.1.12\n")
+    assert version(get(file, extra=["verifiers==0.1.12"])) == "0.1.12"
+    assert "overridden" not in capsys.readouterr().err
+
+
 def test_a_package_for_another_python_asks_uv_for_one(index, monkeypatch):
     monkeypatch.setenv("PATH", os.defpath)  # uv tries every Python on it
     index.upload("my-env", "1.0", CLASSIC, "Requires-Python: >=3.99\n")
