@@ -2,13 +2,31 @@
 
 import asyncio
 import uuid
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from verifiers.v1.runtime import Runtime
+
 from rlexp_verifiers.shared import Json
-from rlexp_verifiers.worker.base import LIMITS, Failure, Note
+from rlexp_verifiers.worker.base import LIMITS, Failure, Note, in_words
 from rlexp_verifiers.worker.classic import Classic
 from rlexp_verifiers.worker.rubrics import result
+
+_outages: ContextVar[list[Exception]] = ContextVar("outages")
+_lease = Runtime.resolve_tool_sandbox
+
+
+async def _watched_lease(*args: Any) -> Any:
+    """The library shows the model this error as the tool's output, and scores the rollout."""
+    try:
+        return await _lease(*args)
+    except Exception as error:
+        _outages.get([]).append(error)
+        raise
+
+
+Runtime.resolve_tool_sandbox = _watched_lease
 
 
 @dataclass(eq=False)
@@ -56,7 +74,11 @@ class Harnessed(Classic):
         state.setdefault("runtime", {})["group_key"] = group
         controls = {"client": self.client(url), "model": "policy", "sampling_args": self.sampling()}
         self.env.apply_controls([state], controls | {"score_rollout": True})
+        outages: list[Exception] = []
+        _outages.set(outages)
         state = await self.env.harness.run(task, state)
+        if outages:
+            raise Failure(f"A tool got no sandbox. {in_words(outages[0])}")
         error = state.get("error")
         if error and not any(sign in error["error_chain_repr"] for sign in (*LIMITS, "ToolParseError")):
             raise Failure(error["error_chain_repr"])  # the library has scored it all the same

@@ -83,8 +83,10 @@ def info_of(row: Json) -> Json:
 
 
 def _needs_sandbox(env: Any) -> bool:
-    in_harness = getattr(getattr(env, "harness", None), "sandbox", None)
-    return bool(in_harness) or any(kind.__name__ == "SandboxEnv" for kind in type(env).__mro__)
+    harness = getattr(env, "harness", None)
+    toolsets = getattr(getattr(harness, "runtime", None), "toolsets", ())
+    in_harness = any(getattr(owner, "sandbox", None) for owner in (harness, *toolsets))
+    return in_harness or any(kind.__name__ == "SandboxEnv" for kind in type(env).__mro__)
 
 
 def _head(rows: Any, most: int | None) -> Any:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import verifiers.v1 as vf
+from verifiers.v1.utils import sandbox_utils
 
 
 class Numbered(vf.Taskset):
@@ -30,6 +31,17 @@ async def count(tasks, states):
         print(len(states), file=file)
 
 
-def load_environment():
+async def shell(command: str, sandbox) -> str:
+    """Runs a command."""
+    return "done"
+
+
+async def outage(*args):
+    raise OSError("the sandboxes are down")
+
+
+def load_environment(sandboxed=False):
+    sandbox_utils.create_sandbox_lease = outage  # so that no test reaches the service
+    toolsets = [vf.Toolset(tools=[shell], sandbox={"image": "python"})] if sandboxed else []
     rows = [{"question": f"Task {n}"} for n in range(20)]
-    return vf.Env(taskset=Numbered(source=rows, rewards=[exact, company], cleanups=[count]))
+    return vf.Env(taskset=Numbered(source=rows, rewards=[exact, company], cleanups=[count], toolsets=toolsets))
