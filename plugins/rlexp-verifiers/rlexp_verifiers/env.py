@@ -19,7 +19,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 import rlexp
 from rlexp_verifiers.process import Worker, variables
 from rlexp_verifiers.rollout import Rollout
-from rlexp_verifiers.rows import EARLIER, Index
+from rlexp_verifiers.rows import EARLIER, TOOL_CALLS, Index
 from rlexp_verifiers.shared import Json
 from rlexp_verifiers.splits import Splits, place_of, share_out
 
@@ -194,7 +194,7 @@ class Hub(rlexp.Environment):
 
     async def verify(self, episode: rlexp.Episode) -> rlexp.Score:
         rollout: Rollout = episode.state
-        if rollout.stage == "new":
+        if rollout.awaits_first_move:
             await _replay(rollout, episode)
         await rollout.finish()
         if rollout.stage == "started":
@@ -258,8 +258,11 @@ class Hub(rlexp.Environment):
 async def _replay(rollout: Rollout, episode: rlexp.Episode) -> None:
     """For a response that was made without the environment: by an agent of one turn, or as a row of a file."""
     earlier = episode.task.data.get(EARLIER, [])
+    last = {"content": episode.response, "tool_calls": episode.task.data.get(TOOL_CALLS)}
     await rollout.start()
-    for count, reply in enumerate([*earlier, episode.response]):
+    for count, reply in enumerate([*earlier, last]):
         if rollout.done:
             raise rlexp.Fault(f"The environment ended after {count} of the {len(earlier) + 1} replies.")
         await rollout.move(reply, cut_off=episode.cut_off)
+    if not rollout.done and rollout.role != "policy":  # it may be a judge, whose silence would be taken for a verdict
+        raise rlexp.Fault(f"The replies ended while the environment waited for the role {rollout.role}.")

@@ -32,6 +32,7 @@ class Rollout:
 
     _moves: "tuple[Line, asyncio.Task[None]] | None" = None
     _asked: "Request | None" = None
+    _moved: bool = False
 
     async def solve(self, policy: rlexp.Policy) -> None:
         await self._play((await policy.endpoint()).base_url)
@@ -50,7 +51,12 @@ class Rollout:
         message = as_message(reply)
         finish = "length" if cut_off else "tool_calls" if "tool_calls" in message else "stop"
         self._request.reply.set_result((message, finish))
+        self._moved = True
         await self._listen()
+
+    @property
+    def awaits_first_move(self) -> bool:
+        return self.stage == "new" or bool(self._asked and not self._moved)
 
     @property
     def done(self) -> bool:

@@ -9,6 +9,7 @@ from rlexp_verifiers.rollout import as_message
 from rlexp_verifiers.shared import Json
 
 EARLIER = "earlier_replies"
+TOOL_CALLS = "tool_calls"
 
 
 class Index:
@@ -19,7 +20,7 @@ class Index:
             self._by_question[_question(task.prompt)].append(task)
 
     def task(self, row: Json) -> rlexp.Task:
-        return replace(self._find(row), data={EARLIER: _earlier(row)})
+        return replace(self._find(row), data={EARLIER: _earlier(row), TOOL_CALLS: _last_tool_calls(row)})
 
     def _find(self, row: Json) -> rlexp.Task:
         if name := row.get("task_id"):
@@ -56,3 +57,14 @@ def _earlier(row: Json) -> list[Json]:
     except (ValueError, rlexp.Fault):
         pass
     raise rlexp.UserError(f"{EARLIER} is {given!r:.100}. Make it a JSON list of texts or messages.")
+
+
+def _last_tool_calls(row: Json) -> list[Json]:
+    """A run saves them apart from the response."""
+    if not (isinstance(calls := row.get("calls"), list) and calls):
+        return []
+    try:
+        functions = json.loads(calls[-1].get(TOOL_CALLS) or "[]")
+        return [{"id": f"call_{n}", "type": "function", "function": dict(one)} for n, one in enumerate(functions)]
+    except (AttributeError, TypeError, ValueError):
+        raise rlexp.UserError("Its calls are not as a run writes them. Take that column out.") from None

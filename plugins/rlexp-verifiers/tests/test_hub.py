@@ -158,6 +158,33 @@ def test_another_agent_plays_many_turns(table):
         assert is_error(at.play("hang"), "env.max_seconds")
 
 
+def test_an_agent_that_only_reads_the_state_answers_with_its_response(table):
+    write("once.py", "async def solve(policy, state):\n    await state.start()\n    await policy.chat(state.messages)")
+    with table(CLASSIC, "env.args.kind=text", "agent=once.py:solve") as at:
+        assert outcome(at.play(at.task.answer)) == ("ok", 2)
+
+
+def test_score_plays_the_tool_call_that_a_saved_episode_ended_with(rlexp):
+    called = json.dumps([{"name": "add", "arguments": '{"a": 2, "b": 3}'}])
+    row = {"prompt": "What is 100 + 101?", "response": "", "calls": [{"tool_calls": called}]}
+    write("rows.jsonl", json.dumps(row))
+    done = rlexp("score", "env=hub", CLASSIC, "env.args.kind=tool", "input=rows.jsonl", "output_dir=run")
+    assert done.status == 0, done.err
+    assert lines("run/scores.jsonl")[0]["parts"]["add_calls"] == 1
+
+
+@pytest.mark.slow
+def test_score_needs_the_reply_of_another_role(rlexp):
+    asked = {"prompt": "What is 100 + 101?"}
+    rows = [asked | {"response": "review"}, asked | {"earlier_replies": ["review"], "response": "Poor."}]
+    write("rows.jsonl", "\n".join(map(json.dumps, rows)))
+    done = rlexp("score", "env=hub", V1, "env.max_tasks=50", "input=rows.jsonl", "output_dir=run")
+    assert done.status == 0, done.err
+    unreviewed, reviewed = lines("run/scores.jsonl")
+    assert (unreviewed["reward"], reviewed["reward"]) == (None, 0)
+    assert "the role critic" in unreviewed["reason"]
+
+
 def test_score_finds_the_task_of_each_row(rlexp):
     asked = {"prompt": "What is 100 + 101?"}
     rows = [
@@ -185,6 +212,7 @@ def test_score_finds_the_task_of_each_row(rlexp):
         ({}, "names no task"),
         ({"task_id": "train-1-b", "earlier_replies": "Hm."}, "Make it a JSON list"),
         ({"task_id": "train-1-b", "calls": [{}, {}]}, "had several replies"),
+        ({"task_id": "train-1-b", "calls": [{"tool_calls": "add"}]}, "not as a run writes them"),
     ],
 )
 def test_a_row_names_exactly_one_task(row, found):
@@ -205,6 +233,14 @@ def test_the_first_v1_sets_up_scores_and_cleans_up_whole_groups(table):
         assert is_error(at.play("raise"), "the judge is down")
         assert outcome(at.play("")) == ("ok", 0.1)
         at.until_freed(3, 1, 1)
+
+
+@pytest.mark.slow
+def test_a_tool_that_gets_no_sandbox_is_an_error(table, monkeypatch):
+    monkeypatch.setenv("PRIME_API_KEY", "dummy-prime")
+    with table(HARNESS, "env.args.sandboxed=true", "env.pass_env=[PRIME_API_KEY]") as at:
+        assert is_error(at.play(tool_call("shell", command="ls"), "0"), "the sandboxes are down")
+        assert outcome(at.play(tool_call("no_such_tool"), "0")) == ("ok", 1.1)
 
 
 @pytest.mark.slow
@@ -288,6 +324,7 @@ def test_v1_roles_earn_their_own_rewards_and_endless_tasks_are_cut(table):
         ),
         pytest.param([V1, "env.args.critic.runtime.type=prime"], "a cloud service", marks=pytest.mark.slow),
         pytest.param([V1, "env.args.critic.model=big"], "but no endpoint", marks=pytest.mark.slow),
+        pytest.param([HARNESS, "env.args.sandboxed=true"], "Prime's cloud sandboxes", marks=pytest.mark.slow),
         pytest.param([CLASSIC, "env.args.kind=odd"], "there is no kind odd", marks=pytest.mark.slow),
     ],
 )
