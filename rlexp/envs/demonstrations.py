@@ -1,6 +1,7 @@
 """What `trainer=sft` trains on: tasks whose answer is the rest of their conversation."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -39,7 +40,16 @@ class Demonstrations:
         return map(self._solved, tasks)
 
     def _marks(self, task: Task) -> tuple[str, ...]:
-        return (task.id, _asked(task.messages), task.content, *task.aliases) if self._source else (task.content,)
+        if not self._source:
+            return (task.content,)
+        asked = () if digest(task.messages) in self._openings else (_asked(task.messages),)
+        return (task.id, task.content, *asked, *task.aliases)
+
+    @cached_property
+    def _openings(self) -> set[str]:
+        """The prompts that several held-out tasks start with, as a game's do. Such a prompt gives none of them away."""
+        prompts = Counter({task.content: digest(task.messages) for task in self._held_out}.values())
+        return {prompt for prompt, count in prompts.items() if count > 1}
 
     @cached_property
     def _rows(self) -> Sequence[tuple[str, Columns]]:

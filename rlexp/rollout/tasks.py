@@ -121,4 +121,4 @@ class Tasks:
             elif (passed_over := passed_over + 1) > MAX_HELD_OUT_IN_A_ROW and self.size() == math.inf:
                 break
         if not drawn:
-            raise UserError("The environment has no training task that is not also held out. Add tasks.")
+            raise UserError("There is no training task that is not also held out. Add others.")

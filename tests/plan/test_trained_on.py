@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from helpers import lines, summary, write_rows
 
+from rlexp import Environment, Task
+from rlexp.envs.demonstrations import Demonstrations
 from rlexp.plan.overrides import load_settings
 from rlexp.rollout.tasks import Tasks
 
@@ -75,3 +77,12 @@ def test_no_source_draws_a_benchmarks_problem():
     as_a_service = Tasks(source, 0).without(alias for task in reserved for alias in task.aliases)
     for tasks in (Tasks(source, 0, reserved), as_a_service):
         assert sorted(int(task.answer) for task in tasks.epoch(0)) == [16, 17, 18, 19, 20]
+
+
+def test_a_demonstration_of_a_games_opening_gives_no_held_out_game_away():
+    games = [Task(prompt="Guess the word.", id=word, content=word) for word in ("apple", "crane")]
+    held_out = [*games, Task(prompt="Name a fruit.", content="one"), Task(prompt="Name a fruit.", content="one")]
+    rows = [{"prompt": task.prompt, "completion": "pear"} for task in held_out[1:3]]
+    write_rows("sft.jsonl", [*rows, rows[0] | {"task_id": "apple", "completion": "apple"}])
+    kept = Tasks(Demonstrations(Environment(), "sft.jsonl", held_out), 0).epoch(0)
+    assert [(task.messages[0]["content"], task.answer[0]["content"]) for task in kept] == [("Guess the word.", "pear")]
