@@ -224,6 +224,29 @@ def history_of(*evaluations, sources=None):
     return history
 
 
+def judged(history, steps, **metrics):
+    trainer = {"loss": "ppo", "type": "grpo", "lr": 2e-5, "steps": steps, "no_signal_patience": 20, "group_size": 8}
+    history.config = CONFIG | {"trainer": trainer, "reward": {}, "eval": {"envs": [], "temperature": 1}}
+    history.steps = [{"step": n + 1, "reward/mean": 0.5, "groups/usable": 0.5} | metrics for n in range(steps)]
+    return judge(history)
+
+
+@pytest.mark.parametrize(("steps", "tokens", "rates"), [(3, 2, []), (12, 2, ["6e-05"]), (3, 50, ["0.002"])])
+def test_labels_that_repeat_are_no_reason_for_a_far_higher_rate(steps, tokens, rates):
+    held_out = [[(task % 2, False, str(task))] for task in range(20)]
+    history = history_of(held_out, *[[]] * (steps - 1), held_out)
+    verdict = judged(history, steps, **{"entropy/sampled": 0.8, "tokens/mean": tokens})
+    assert [finding["overrides"] for finding in verdict["findings"]] == [[f"trainer.lr={rate}"] for rate in rates]
+
+
+def test_a_warm_starts_gain_does_not_hide_what_rl_lost():
+    cold, warm, last = ([[(int(task < right), False, "a")] for task in range(60)] for right in (0, 40, 24))
+    history = history_of(warm, [], [], last)
+    history.warm_start = history_of(cold).first
+    verdict = judged(history, 3)
+    assert (verdict["outcome"], kinds(verdict)) == ("suspect", ["lost_ground"])
+
+
 def test_each_tasks_change_goes_to_the_first_stage_that_failed():
     before = [[(0, True, "")], [(0, False, "")], [(0, False, "3")], [(1, False, "4")], [(1, False, "4")]]
     after = [[(1, False, "4")]] * 4 + [[(1, False, "4"), (0, True, "")]]

@@ -10,7 +10,7 @@ from rlexp.runs.verdict.history import History
 
 Verdict = dict[str, Any]
 # With one of these, a gain cannot be taken at its word.
-DOUBTS = ("runaway_length", "no_better_than_control")
+DOUBTS = ("runaway_length", "lost_ground", "no_better_than_control")
 
 
 def judge(history: History) -> Verdict:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 from statistics import fmean
 
-from rlexp.core.errors import shorten
+from rlexp.core.errors import counted, shorten
 from rlexp.rollout.diagnostics import degeneration
 from rlexp.runs.checkpoints import REWIND_RATE
 from rlexp.runs.verdict import change
@@ -26,6 +26,8 @@ SUDDEN_RATE = 0.01
 # Of groups: with less signal than this, the tasks are at fault.
 LITTLE_SIGNAL = 0.1
 SAMPLE_CHARS = 160
+# In nats. A reply with less entropy than this comes again word for word, even from a policy that has moved.
+SURE_REPLY = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +72,7 @@ def findings(history: History) -> list[Finding]:
         return [collapse, *filter(None, [hack])]
     if (is_taught := history.config["trainer"]["type"] == "distill") or hack:
         return list(filter(None, [hack, None if is_taught else _runaway_length(history)]))
-    rules = (_runaway_length, _hardness, _overfitting, _standing_still, _control)
+    rules = (_runaway_length, _hardness, _overfitting, _standing_still, _lost_ground, _control)
     return [found for rule in rules if (found := rule(history))]
 
 
@@ -296,14 +298,16 @@ def _standing_still(history: History) -> Finding | None:
     same = fmean(history.last[task][0].text == history.rl_start[task][0].text for task in tasks)
     trends = [Trend.of(history, metric) for metric in ("entropy/sampled", "tokens/mean")]
     is_flat = len(history.steps) >= PATIENCE and all(abs(one.late - one.early) <= 0.1 * one.early for one in trends)
-    if same < 0.8 and not is_flat:
+    entropy = _share(history, "entropy/sampled") * _share(history, "tokens/mean")
+    is_sure = entropy < SURE_REPLY or history.config["eval"]["temperature"] == 0
+    if (same < 0.8 and not is_flat) or (is_sure and len(history.steps) < PATIENCE):
         return None
+    with_signal = counted(sum(bool(step.get("groups/usable")) for step in history.steps), "step")
     evidence = (
-        f"After {len(history.steps)} steps with signal, the reward is where it was, and {same:.0%} of the held-out "
-        "replies are word for word those of the start."
+        f"After {with_signal} with signal, the reward is within chance of where it was, and {same:.0%} of the "
+        "held-out replies are word for word those of the start."
     )
-    is_greedy = history.config["eval"]["temperature"] == 0  # its replies are slow to change anyway
-    factor = 10 if is_greedy or same < 0.3 else 30 if same < 0.9 else 100
+    factor = 3 if is_sure else 10 if same < 0.3 else 30 if same < 0.9 else 100
     rate = _rate(history, factor) if history.config["trainer"]["lr"] else "trainer.lr=auto"
     samples = _samples(list(change.replies(history.last)))
     return Finding(
@@ -312,6 +316,20 @@ def _standing_still(history: History) -> Finding | None:
         advice="Raise the rate, or train for longer.",
         overrides=[rate],
         samples=samples,
+    )
+
+
+def _lost_ground(history: History) -> Finding | None:
+    """The warm start's gain would hide it."""
+    own = change.between(history.rl_start, history.last, history)
+    if not (history.warm_start and own and own.fell):
+        return None
+    return Finding(
+        kind="lost_ground",
+        evidence=f"The held-out reward fell from {own.before:.3f} after the warm start to {own.after:.3f}.",
+        advice="Too high a rate is the usual cause. The warm start's weights are in warm_start/model.",
+        overrides=[_rate(history, REWIND_RATE)],
+        samples=_samples(list(change.replies(history.last))),
     )
 
 

@@ -22,13 +22,14 @@ TITLES = {
     "too_hard": "The tasks are too hard",
     "overfitting": "Only the training reward rose",
     "never_moved": "The policy has not moved",
+    "lost_ground": "RL lost what the warm start had taught",
     "no_better_than_control": "No better than the control",
 }
 PARTS = {
-    "finishing": "finishing in time",
-    "form": "answering in the right form",
-    "right": "being right",
-    "other_terms": "the reward's other terms",
+    "finishing": "up to {:+.3f} from finishing in time",
+    "form": "{:+.3f} from answering in the right form",
+    "right": "{:+.3f} from being right",
+    "other_terms": "{:+.3f} from the reward's other terms",
 }
 # Less than this does not show in three decimals.
 VISIBLE = 5e-4
@@ -52,9 +53,7 @@ def _measured(verdict: dict[str, Any], quote: bool) -> Iterator[str]:
         f"Held-out reward {verdict['before']:.3f} → {verdict['after']:.3f} at step {verdict['step']}: "
         f"a paired change of {_change(verdict)} (95%) on {counted(verdict['tasks'], 'task')}."
     )
-    if parts := [
-        f"{value:+.3f} from {PARTS[name]}" for name, value in verdict["parts"].items() if abs(value) >= VISIBLE
-    ]:
+    if parts := [PARTS[name].format(value) for name, value in verdict["parts"].items() if abs(value) >= VISIBLE]:
         before, after = verdict["cut_off"]
         cut_off = f" The share cut off went from {before:.0%} to {after:.0%}." if before or after else ""
         yield f"That is {', '.join(parts[:-1])}{' and ' if parts[1:] else ''}{parts[-1]}.{cut_off}"
