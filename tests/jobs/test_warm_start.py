@@ -33,7 +33,8 @@ def weights(folder):
 
 def test_a_run_without_signal_warms_up_and_goes_on(rlexp, labels):
     done = rlexp(*labels)
-    assert (done.status, done.err) == (0, "")
+    assert done.status == 0
+    assert all(line.startswith(("Warning: RL lost", "  A reply")) for line in done.err.splitlines())  # at such a rate
     result, steps = summary(), len(lines("run/warm_start/metrics.jsonl"))
     warm = result["warm_start"]
     assert 0 < steps < 60 and steps == warm["steps"] == result["derived"]["trainer.warm_start"]["value"]
@@ -46,6 +47,15 @@ def test_a_run_without_signal_warms_up_and_goes_on(rlexp, labels):
     assert "Warm start (supervised)" in Path("run/report.html").read_text()
     taught = {line["task_id"] for line in lines("run/warm_start/episodes/train.jsonl")}
     assert taught and not taught & {line["task_id"] for line in lines("run/episodes/eval.jsonl")}
+
+
+def test_the_config_of_a_run_that_derived_its_warm_start_makes_the_same_model(rlexp, labels):
+    rows = [row | {"prompt": f"{n} {row['prompt']}"} for n in range(20) for row in lines("a.jsonl")]
+    write_rows("a.jsonl", rows)  # more than the warm start takes
+    assert rlexp(*labels, "eval.tasks=8").status == 0
+    assert summary()["derived"]["trainer.warm_start"]["reason"] == "groups then had signal"
+    assert rlexp("--config-path", "run", "output_dir=again").status == 0
+    torch.testing.assert_close(weights("again/model"), weights("run/model"))
 
 
 @pytest.mark.parametrize("stopped_at", [2, 8], ids=["in the warm start", "in RL"])
