@@ -81,10 +81,17 @@ def test_only_what_cannot_depend_on_the_agent_moves_to_set_up(script, steps):
     assert ("install" not in found.text) if steps else found.text.strip() == script
 
 
-def test_a_solution_that_needs_the_network_is_an_error_that_says_so():
-    solve = f"#!/bin/bash\nset -e\npython3 -c 'import socket; socket.getaddrinfo(\"a.invalid\", 1)'\n{SOLVE}\n"
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("python3 -c 'import socket; socket.getaddrinfo(\"a.invalid\", 1)'", "name resolution"),
+        ("echo 'sudo: The no new privileges flag is set'; false", "no new privileges"),
+    ],
+)
+def test_a_solution_that_needs_the_network_or_root_is_an_error_that_says_so(command, words):
+    solve = f"#!/bin/bash\nset -e\n{command}\n{SOLVE}\n"
     env = harbor({"solution/solve.sh": solve, "tests/test.sh": HELLO["tests/test.sh"] + "true || pip install a\n"})
-    with pytest.raises(Fault, match=r"name resolution[^$]*no network"):
+    with pytest.raises(Fault, match=rf"{words}[^$]*no network"):
         rewards(env, "true")
 
 

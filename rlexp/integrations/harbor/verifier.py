@@ -34,6 +34,7 @@ _NO_TOOLS = "|".join([
     "npm (ERR!|error) (network|code E[A-Z])", "curl: .[0-9]+. .*https:", "no module named .?(pytest|pip)([^_a-z]|$)",
     "(pytest|uvx?|pip3?|npm|npx|curl|wget|apt-get|conda): (command )?not found",
 ])  # fmt: skip
+_REFUSED = "read-only file system|permission denied|not permitted|command not found|no module named|^sudo: "
 _SERVES = re.compile(r"(?<!&)&\s*$|\b(?:nohup|setsid|service|daemon\w*|nginx)\b", re.MULTILINE)
 _INSTALLS = re.compile(
     r"\b(?:pip3?|apt(?:-get)?|apk|dnf|yum|conda|npm|uv|cargo|gem)\b[^\n#]*\b(?:install|add|ci|sync)\b|\buvx "
@@ -91,8 +92,9 @@ async def run_tests(
 
 async def what_was_lacking(box: Box, log: str, hide: Callable[[str], str]) -> str:
     """The first lines in which a script met a limit of the box."""
-    pattern = f"{_NO_TOOLS}|read-only file system|permission denied|not permitted|command not found|no module named"
-    found = await box.exec(f"grep -aiE -m 2 '{pattern}' {log} | cut -c -{TAIL_BYTES}", seconds=CHORE_SECONDS)
+    found = await box.exec(
+        f"grep -aiE -m 2 '{_NO_TOOLS}|{_REFUSED}' {log} | cut -c -{TAIL_BYTES}", seconds=CHORE_SECONDS
+    )
     return shorten(" ".join(hide(found.stdout).split()), 300)
 
 
