@@ -3,13 +3,16 @@ from argparse import Namespace
 from rlexp.config import shipped
 from rlexp.core.errors import UserError, suggest
 
+PARTS = ("start", "tasks", "reference", "internals")
+
 
 def run(arguments: Namespace) -> None:
-    pages = {file.stem: file for file in sorted(shipped.ROOT.glob("docs/*/*.md"))}
+    pages = {"contents": shipped.ROOT / "docs/README.md"}
+    pages |= {file.stem: file for part in PARTS for file in sorted(shipped.ROOT.glob(f"docs/{part}/*.md"))}
     pages |= {plugin.name: plugin.folder / "README.md" for plugin in shipped.plugins()}
     pages["changelog"] = shipped.ROOT / "CHANGELOG.md"
     if not arguments.words:
-        print(f"The manual starts at {shipped.ROOT / 'docs/README.md'}. `rlexp docs PAGE` prints one of its pages:")
+        print(f"The manual is in {shipped.ROOT / 'docs'}. `rlexp docs PAGE` prints a page; start with `contents`:")
         for name, file in pages.items():
             print(f"  {name:<18} {file.read_text(encoding='utf-8').partition(chr(10))[0].lstrip('# ')}")
     for word in arguments.words:

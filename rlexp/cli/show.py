@@ -22,6 +22,8 @@ def run(arguments: Namespace) -> None:
     if not (found := [group for group in groups if name in known[group]]):
         if install := next(filter(None, (shipped.how_to_get(group, name) for group in groups)), ""):
             raise UserError(f"{name} is a plugin that is not installed. {install}")
+        if name in registry.GROUPS:
+            raise UserError(f"{name} is a kind. `rlexp list {name}` names its items, and `rlexp show {name}=ITEM` one.")
         names = {name for choices in known.values() for name in choices}
         raise UserError(f"Nothing is named {name!r}. {suggest(name, names)}")
     for group in found:

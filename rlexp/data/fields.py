@@ -44,7 +44,7 @@ def _check_template(template: str, columns: tuple[str, ...]) -> None:
     for name in placeholders(template):
         if name not in columns and name.partition(".")[0] in columns and re.fullmatch(r"\w+(\.\w+)+", name):
             raise UserError(f"env.prompt has {{{name}}}. Write {{NAME}} there, and set env.columns.NAME={name}.")
-    for name in re.findall(r"(?<![\w}])\{(\w{4,})\}", template.lower()):  # not the argument of a LaTeX command
+    for name in re.findall(r"(?<![\w}])\{(\w[\w -]{3,})\}", template.lower()):  # not the argument of a LaTeX command
         if name not in columns and (near := difflib.get_close_matches(name, columns, 1, 0.8)):
             raise UserError(f"env.prompt has {{{name}}}, which is not a column. Did you mean {{{near[0]}}}?")
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ SETTINGS = {
     "sampler": ("max_tokens", "temperature"),
     "model": ("chat_template_kwargs",),
 }  # fmt: skip
+PROMPTS = {"system_prompt": "system message", "prompt": "prompt template"}
 
 
 def model_card(run: Path, step: int, is_adapter: bool) -> str:
@@ -46,8 +48,11 @@ def model_card(run: Path, step: int, is_adapter: bool) -> str:
     ]
     if on_warm_model:
         sentences.append("It fits the model that the run's warm start made of that one, and not that model itself.")
+    if warm := summary.warm_start:
+        before = "" if warm["before"] is None else f", before which the held-out reward was {warm['before']:.3f}"
+        sentences.append(f"They follow a supervised warm start of {warm['steps']} steps{before}.")
     if summary.parent:
-        sentences.append(f"The first {summary.start} of them belong to the run that it was forked from.")
+        sentences.append(f"The first {summary.start} steps belong to the run that it was forked from.")
     rows = [(f"{group}.{key}", config[group].get(key)) for group, keys in SETTINGS.items() for key in keys]
     settings = [f"| `{key}` | `{_bare(value)}` |" for key, value in [*rows, ("seed", config["seed"])]]
     scores = list(_scores(run, summary, step))
@@ -84,12 +89,16 @@ def _data(owner: Tree) -> str:
     reward = owner["reward"]
     rows = f", with the rows of `{_bare(env['path'])}`" if env.get("path") else ""
     paid = _bare(reward.get("function") or reward["type"])
-    return f"- The environment `{_bare(env.get('alias') or env['type'])}`{rows}. The reward is `{paid}`."
+    lines = [f"- The environment `{_bare(env.get('alias') or env['type'])}`{rows}. The reward is `{paid}`."]
+    for key, name in PROMPTS.items():
+        if isinstance(text := env.get(key), str) and text:
+            lines.append(f"\n  Its {name} is:\n\n{textwrap.indent(text, ' ' * 6)}\n")  # a code block in a list
+    return "\n".join(lines)
 
 
 def _scores(run: Path, summary: Summary, step: int) -> Iterator[str]:
     for env, by_step in read_run(run, []).held_out.items():
-        for own in (summary.start, step) if step in by_step else ():
+        for own in sorted({summary.start, step}) if step in by_step else ():
             if own in by_step and (rewards := by_step[own].values.get("eval/reward")):
                 when = "0, after the warm start" if summary.warm_start and not own else own
                 yield f"| {env} | {when} | {len(rewards)} | {estimate(list(rewards.values()))} |"

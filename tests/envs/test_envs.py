@@ -108,6 +108,11 @@ def test_a_template_replaces_columns_only_and_once():
     assert fill(r"{A} \boxed{} \frac{1}{2} {b}", {"a": "{b}", "b": 2}) == r"{b} \boxed{} \frac{1}{2} 2"
 
 
+def test_a_misspelt_column_with_a_space_is_refused():
+    with pytest.raises(UserError, match=r"Did you mean \{customer message\}"):
+        fill("{Ticket ID}: {Customer Mesage}", {"Ticket ID": 1, "Customer Message": "Hello"})
+
+
 @pytest.mark.parametrize(
     ("name", "content"),
     [

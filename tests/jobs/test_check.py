@@ -266,7 +266,7 @@ def test_harbor_is_sound_and_a_task_needs_no_solution(bubblewrap, capsys):
     make_task("tasks/a")
     make_task("tasks/b", {"solution/solve.sh": None, "instruction.md": "Write hello into /app/hello.txt."})
     assert_sound("env=harbor", "env.path=tasks", "env.image=host")
-    assert "all 1 solutions get full reward; 1 tasks have none" in capsys.readouterr().out
+    assert "the one solution gets full reward; none is known for 1 more" in capsys.readouterr().out
 
 
 def test_a_models_text_cannot_drive_the_terminal(rlexp):

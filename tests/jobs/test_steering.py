@@ -146,13 +146,14 @@ def test_top_k_and_top_p_narrow_an_evaluation(rlexp, tiny):
 def test_an_export_has_its_sources_type_a_card_and_ordinary_modes(rlexp, toy, tiny):
     shutil.copytree(tiny, "half")
     AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16).save_pretrained("half")
-    trains(rlexp, *toy, "model.name=half", "trainer.lora_rank=4")
+    trains(rlexp, *toy, "model.name=half", "trainer.lora_rank=4", "env.system_prompt=Be brief.")
     assert "in bf16" in rlexp("export", "run").out
     assert {tensor.dtype for tensor in tensors_of("run/export-3").values()} == {torch.bfloat16}
     assert AutoModelForCausalLM.from_pretrained("run/export-3").dtype == torch.bfloat16
     card = Path("run/export-3/README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["library_name"] == "transformers"
     assert f"| 3 | 16 | {summary()['eval']['after']:.3f} [" in card and "`trainer.lr` | `0.01`" in card
+    assert "system message is:\n\n      Be brief.\n" in card
     assert "`half`" in card and os.getcwd() not in card
     usual = stat.S_IMODE(write("usual", "").stat().st_mode)
     assert {stat.S_IMODE(file.stat().st_mode) for file in Path("run").glob("[em][xo]*/*")} == {usual}

@@ -120,8 +120,9 @@ class Trial:
         if short := [episode for episode in known if not self._is_full(episode)]:
             words = f"{len(short)} of {len(known)} solutions get less than {self.env.full_reward:g}: {_told(short[0])}"
             return Line("reference", "FAIL", words, _fix_for(short[0]))
-        unknown = f"; {len(self.groups) - len(known)} tasks have none" if len(known) < len(self.groups) else ""
-        return Line("reference", "ok", f"all {len(known)} solutions get full reward{unknown}")
+        unknown = f"; none is known for {len(self.groups) - len(known)} more" if len(known) < len(self.groups) else ""
+        which = f"all {len(known)} solutions get" if known[1:] else "the one solution gets"
+        return Line("reference", "ok", f"{which} full reward{unknown}")
 
     def _is_full(self, episode: Episode) -> bool:
         score = episode.score

@@ -116,7 +116,7 @@ def _empty_split(drawn: Drawn) -> Line:
         words += f", and {different} different tasks have only {contents} different `content`"
         fix = "It is the prompt by default. Give each problem its own `id` and `content`, and use rlexp.split_of."
         return Line("splits", "FAIL", words, fix)
-    return Line("splits", "FAIL", words, "Share them out with rlexp.split_of.")
+    return Line("splits", "FAIL", words, "Add tasks or set env.eval_path. In code, share them out with rlexp.split_of.")
 
 
 def _posed(task: Task) -> str:

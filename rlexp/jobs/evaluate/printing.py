@@ -15,12 +15,12 @@ SHOWN_CHARS = 1500
 
 
 def describe_evaluation(evaluation: Evaluation, spec: SourceSpec) -> str:
-    kind = {"all": "tasks", "held_out": "held-out tasks", "train": "training tasks"}[spec.eval_options.split]
+    kind = {"all": "task", "held_out": "held-out task", "train": "training task"}[spec.eval_options.split]
     samples = counted(evaluation.samples, "sample")
     each = f"{samples} of up to {evaluation.limit.tokens} tokens, at temperature {spec.eval_sampler.temperature:g}"
     each += "".join(f", {key} {value:g}" for key in ("top_p", "top_k") if (value := getattr(spec.eval_sampler, key)))
     left_out = f"; {evaluation.trained_on} that the model was trained on are left out" if evaluation.trained_on else ""
-    return f"{evaluation.name}: {len(evaluation.tasks)} {kind} × {each}{left_out}"
+    return f"{evaluation.name}: {counted(len(evaluation.tasks), kind)} × {each}{left_out}"
 
 
 def describe_results(summary: Summary) -> str:

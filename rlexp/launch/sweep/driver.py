@@ -87,7 +87,8 @@ def run_sweep(command: Command, request: Request) -> Path | None:
 def _run(path: Path, sweep: Sweep, first: Settings, queue: Tree | None) -> None:
     endings = list(map(results.ending, sweep.folders(path), sweep.jobs))
     left = [number for number, ending in enumerate(endings) if not ending]
-    print(f"Sweep folder: {path}\n{len(left)} of {len(sweep.jobs)} jobs to run", flush=True)
+    more = ", and then those that the search adds" if sweep.search else ""
+    print(f"Sweep folder: {path}\n{len(left)} of {len(sweep.jobs)} jobs to run{more}", flush=True)
     tracked = ["mlflow"] if "mlflow" in first.run.tracker and sweep.command == "train" else []
     config = {"jobs": len(sweep.jobs), "varied": sorted({word for job in sweep.jobs for word in job.varied})}
     subject = Subject(id=sweep.id, name=path.resolve().name, folder=path, config=config, store=Path(sweep.mlflow_store))

@@ -48,4 +48,4 @@ class Halving(Observer):
     async def after_step(self, step: int, metrics: dict[str, float]) -> Ending | None:
         if step < self._last_step:
             return None
-        return Ending("pruned", "It goes on only if it is among the best third of the trials.")
+        return Ending("pruned", "Only the best third of the trials go on.")

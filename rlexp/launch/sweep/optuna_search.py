@@ -131,5 +131,5 @@ class OptunaSearch:
             f"had no part in the choice, its model scores {score}."
         )
         if pruned:
-            words += f"\n{pruned} of {len(trials)} trials were stopped early, and all took {steps} steps."
+            words += f"\n{pruned} of {len(trials)} trials were stopped early, and the search took {steps} steps in all."
         return {"best": best.number, "overrides": list(best.varied), "score": asdict(score), "steps": steps}, words

@@ -11,7 +11,7 @@ from rlexp.runs.compare.estimates import Difference, Level, difference, level, s
 from rlexp.runs.compare.reading import Axis, LoggedRun
 from rlexp.runs.compare.tracks import Array, Track, held_out_track, logged_track, shared_xs
 
-USUAL_METRICS = ("eval/reward", "reward/mean", "tokens/mean", "entropy")
+USUAL_METRICS = ("eval/reward", "reward/mean", "tokens/mean", "entropy/sampled")
 
 
 @dataclass(kw_only=True)

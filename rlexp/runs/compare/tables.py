@@ -70,7 +70,7 @@ def conclusions(comparison: Comparison) -> Iterator[str]:
     """What each held-out measure shows, in a sentence for each arm."""
     base = comparison.baseline
     for measure in (measure for measure in comparison.measures if measure.env):
-        for result in measure.results[:MOST_CONCLUSIONS]:
+        for result in sorted(measure.results, key=lambda one: one.arm is not base)[:MOST_CONCLUSIONS]:
             if result.arm is base and result.final:
                 name = f"the baseline {base.name} has" if len(comparison.arms) > 1 else "the mean is"
                 yield f"In {measure.title}, {name} {_figure(result.final.over_tasks.mean)}."
@@ -162,7 +162,7 @@ def _middle_cut(text: str) -> str:
 
 def _trouble(run: LoggedRun, arm: Arm) -> str:
     state = {"running": "is running or was killed", "no_signal": "stopped early for lack of signal"}
-    state |= {"not started": "has not started", "interrupted": "was interrupted"}
+    state |= {"not started": "has not started", "interrupted": "was interrupted", "pruned": "was pruned"}
     where = f", at step {max(run.metrics, default=0)}" if run.trains and run.status != "not started" else ""
     reason = f" {shorten(run.reason)}" if run.reason else ""
     return f"{arm.letter}: {run.path} {state.get(run.status, run.status)}{where}.{reason}"
