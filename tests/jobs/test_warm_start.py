@@ -49,6 +49,7 @@ def test_a_run_without_signal_warms_up_and_goes_on(rlexp, labels):
     assert taught and not taught & {line["task_id"] for line in lines("run/episodes/eval.jsonl")}
 
 
+@pytest.mark.slow
 def test_the_config_of_a_run_that_derived_its_warm_start_makes_the_same_model(rlexp, labels):
     rows = [row | {"prompt": f"{n} {row['prompt']}"} for n in range(20) for row in lines("a.jsonl")]
     write_rows("a.jsonl", rows)  # more than the warm start takes

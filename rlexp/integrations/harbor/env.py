@@ -326,10 +326,11 @@ class Harbor(Environment):
             return outcome
         control = self._controls.get(task.answer)
         lacking = ""
+        said = ""
         if control is None or outcome.lacks_tools > control.lacks_tools:  # the network may have gone since
             async with self.open(task) as fresh:
                 if folder.has_solution:
-                    await self.run_reference(task, fresh)
+                    said = await self.run_reference(task, fresh)
                     lacking = await what_was_lacking(fresh.box, ORACLE_LOG, self._hide)
                 control = await self._test(task, fresh)
         if lacking and (control.value or 0) <= 0:
@@ -344,8 +345,9 @@ class Harbor(Environment):
             )
         if is_doubtful and (control.value or 0) <= 0:
             raise Fault(
-                f"The task's own solution fails here too: {control.lacking or control.reason}\nIts tests may need "
-                f"root, tools that they could not install, more time, or env.keep_running. {_how_to_exclude(task.id)}"
+                f"The task's own solution fails here too: {control.lacking or control.reason}\n"
+                f"The solution ended with: {' '.join(said[-400:].split())}\nThe tests may need root, tools that they "
+                f"could not install, more time, or env.keep_running. {_how_to_exclude(task.id)}"
             )
         self._controls[task.answer] = control
         # A download may fail only once.
