@@ -133,6 +133,6 @@ def test_it_gives_the_rewards_of_the_library_alone(table, name):
         assert [said(call.messages) for call in group[0].calls] == list(map(said, case["asked"]))
         for episode, (reward, metrics) in zip(group, case["scores"], strict=True):
             assert outcome(episode) == ("ok", reward)
-            assert all(value == metrics[part] for part, value in episode.score.parts.items() if "/" not in part)
+            assert {part: value for part, value in episode.score.parts.items() if "/" not in part} == metrics
     rewards = {reward for case in theirs for reward, _ in case["scores"]}
     assert len(rewards) > 1 or name == CONSTANT
