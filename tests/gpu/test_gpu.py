@@ -56,6 +56,21 @@ def test_each_family_has_the_gradient_of_fp32(kind, lora_rank):
     assert (network.varlen, network.fused_head) == (takes_varlen, True)
 
 
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_each_family_is_sampled_as_it_is_trained(kind):
+    check_bf16(make_learner(make_family(kind), precision="auto", backend=EAGER))
+
+
+def test_qlora_is_sampled_as_it_is_trained_and_exports_that_model():
+    pytest.importorskip("bitsandbytes")
+    learner = make_learner(make_family("llama"), precision="auto", lora_rank=4, qlora=True, lr=0.01)
+    check_bf16(learner)
+    asyncio.run(learner.export(Path("final")))
+    rows = forked_rows(0)[:1]
+    trained, exported = (asyncio.run(one.logprobs(rows))[0] for one in (learner, make_learner("final")))
+    assert trained == pytest.approx(exported, abs=0.05)
+
+
 def test_a_teacher_and_an_entropy_bonus_have_the_gradient_of_fp32():
     assert_close_to_fp32("llama", EAGER, teacher=True, entropy_bonus=0.5)
 
