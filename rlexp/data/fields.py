@@ -45,8 +45,14 @@ def _check_template(template: str, columns: tuple[str, ...]) -> None:
         if name not in columns and name.partition(".")[0] in columns and re.fullmatch(r"\w+(\.\w+)+", name):
             raise UserError(f"env.prompt has {{{name}}}. Write {{NAME}} there, and set env.columns.NAME={name}.")
     for name in re.findall(r"(?<![\w}])\{(\w[\w -]{3,})\}", template.lower()):  # not the argument of a LaTeX command
-        if name not in columns and (near := difflib.get_close_matches(name, columns, 1, 0.8)):
+        # With another number of words it is rather an example for the model, as {the answer} is.
+        alike = [column for column in columns if name.isidentifier() or _words(column) == _words(name)]
+        if name not in columns and (near := difflib.get_close_matches(name, alike, 1, 0.8)):
             raise UserError(f"env.prompt has {{{name}}}, which is not a column. Did you mean {{{near[0]}}}?")
+
+
+def _words(name: str) -> int:
+    return len(re.split("[ _-]", name))
 
 
 def cell(row: dict[str, Any], name: str) -> Any:

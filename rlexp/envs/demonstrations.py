@@ -24,10 +24,11 @@ FIELDS = {"prompt", "completion", "messages"}
 class Demonstrations:
     """A task's `answer` is a list of messages, and `data["tools"]` has the tools that they may call."""
 
-    def __init__(self, env: Environment, source: str | None, held_out: Iterable[Task]) -> None:
+    def __init__(self, env: Environment, source: str | None, held_out: list[Task], elsewhere: Iterable[Task]) -> None:
         self._env = env
         self._source = source
-        self._held_out = list(held_out)
+        self._own = held_out
+        self._held_out = [*held_out, *elsewhere]
 
     def tasks(self, split: Split) -> Iterable[Task]:
         if split == "eval":  # by these, `Tasks` knows the rows to leave out
@@ -48,7 +49,8 @@ class Demonstrations:
     @cached_property
     def _openings(self) -> set[str]:
         """The prompts that several held-out tasks start with, as a game's do. Such a prompt gives none of them away."""
-        prompts = Counter({task.content: digest(task.messages) for task in self._held_out}.values())
+        # Only its own, as another environment may hold out the same problem under other content.
+        prompts = Counter({task.content: digest(task.messages) for task in self._own}.values())
         return {prompt for prompt, count in prompts.items() if count > 1}
 
     @cached_property

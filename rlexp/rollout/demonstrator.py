@@ -24,7 +24,7 @@ class DemonstrationSpec(SourceSpec):
         return False
 
     def training_tasks(self, seed: int, held_out: list[Task], held_out_elsewhere: Sequence[Task]) -> Tasks:
-        return Tasks(Demonstrations(self.env, self.data, [*held_out, *held_out_elsewhere]), seed)
+        return Tasks(Demonstrations(self.env, self.data, held_out, held_out_elsewhere), seed)
 
     def training_runner(self, sampled: Runs, chat: ChatFormat) -> Runs:
         return Demonstrator(self.name, chat)

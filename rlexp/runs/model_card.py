@@ -50,7 +50,7 @@ def model_card(run: Path, step: int, is_adapter: bool) -> str:
         sentences.append("It fits the model that the run's warm start made of that one, and not that model itself.")
     if warm := summary.warm_start:
         before = "" if warm["before"] is None else f", before which the held-out reward was {warm['before']:.3f}"
-        sentences.append(f"They follow a supervised warm start of {warm['steps']} steps{before}.")
+        sentences.append(f"Its steps follow a supervised warm start of {warm['steps']} steps{before}.")
     if summary.parent:
         sentences.append(f"The first {summary.start} steps belong to the run that it was forked from.")
     rows = [(f"{group}.{key}", config[group].get(key)) for group, keys in SETTINGS.items() for key in keys]

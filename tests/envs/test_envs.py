@@ -111,6 +111,9 @@ def test_a_template_replaces_columns_only_and_once():
 def test_a_misspelt_column_with_a_space_is_refused():
     with pytest.raises(UserError, match=r"Did you mean \{customer message\}"):
         fill("{Ticket ID}: {Customer Mesage}", {"Ticket ID": 1, "Customer Message": "Hello"})
+    assert (
+        fill("{choices} {choice 1} {the solution}", {"choices": "a", "solution": "b"}) == "a {choice 1} {the solution}"
+    )
 
 
 @pytest.mark.parametrize(

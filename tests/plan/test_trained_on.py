@@ -84,5 +84,6 @@ def test_a_demonstration_of_a_games_opening_gives_no_held_out_game_away():
     held_out = [*games, Task(prompt="Name a fruit.", content="one"), Task(prompt="Name a fruit.", content="one")]
     rows = [{"prompt": task.prompt, "completion": "pear"} for task in held_out[1:3]]
     write_rows("sft.jsonl", [*rows, rows[0] | {"task_id": "apple", "completion": "apple"}])
-    kept = Tasks(Demonstrations(Environment(), "sft.jsonl", held_out), 0).epoch(0)
+    benchmark = [Task(prompt="Name a fruit.", content="another")]
+    kept = Tasks(Demonstrations(Environment(), "sft.jsonl", held_out, benchmark), 0).epoch(0)
     assert [(task.messages[0]["content"], task.answer[0]["content"]) for task in kept] == [("Guess the word.", "pear")]

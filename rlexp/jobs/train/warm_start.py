@@ -75,10 +75,10 @@ class WarmStart:
     def write_demonstrations(self) -> None:
         """Where tasks are plenty, those that are probed stay unseen, like most that RL will draw."""
         (spec,) = self.plan.settings.sources
-        # As many as a derived one gets, so that its count of steps, once given, makes the same model.
-        steps = max(self.most_steps, rules.most_warm_steps(self.plan.facts, self.plan.values))
-        wanted = steps * rules.demonstrations_per_step(self.plan.facts)
-        skipped = self._probed if self.plan.facts.only.training > wanted + self._probed else 0
+        batch = rules.demonstrations_per_step(self.plan.facts)
+        # The same for any count that can be derived, so that giving that count makes the same model.
+        wanted = max(self.most_steps, rules.USUAL_STEPS) * batch
+        skipped = self._probed if self.plan.facts.only.training > rules.LEAST_STEPS * batch + self._probed else 0
         tasks = islice(self.plan.tasks.to_look_at(spec).epoch(0), skipped, skipped + 10 * wanted)
         rows = (
             {"task_id": task.id, "prompt": task.messages, "completion": [{"role": "assistant", "content": reply}]}
