@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from harbor_tasks import HELLO, make_task
-from helpers import lines, play, summary, tool_call, write
+from helpers import lines, play, tool_call, write
 
 from rlexp.core.components import Resources
 from rlexp.core.errors import Crashed, Fault, UserError
@@ -502,13 +502,13 @@ def test_the_oracle_hands_in_references(tiny):
 
 
 @pytest.mark.slow
-def test_a_run_evaluates_a_folder_of_tasks(rlexp, tiny, bubblewrap):
+def test_an_evaluation_takes_the_held_out_folder(rlexp, bubblewrap):
     make_task("held/right")
     make_task("held/wrong", {"solution/solve.sh": "true"})
     options = ["env=harbor", f"env.path={make_task('train')}", "env.eval_path=held", "env.image=host", "agent=oracle"]
-    result = rlexp(f"model.name={tiny}", *options, "trainer.steps=1", "trainer.tasks_per_step=1", "output_dir=run")
+    result = rlexp("eval", *options, "output_dir=run")
     assert result.status == 0, result.err
-    assert summary()["eval"]["before"] == 0.5
+    assert {line["task_id"]: line["reward"] for line in lines("run/episodes/eval.jsonl")} == {"right": 1, "wrong": 0}
 
 
 def test_the_oracle_checks_every_task_of_a_folder_with_no_model(rlexp, bubblewrap):
