@@ -321,8 +321,8 @@ def _standing_still(history: History) -> Finding | None:
 
 def _lost_ground(history: History) -> Finding | None:
     """The warm start's gain would hide it."""
-    own = change.between(history.rl_start, history.last, history)
-    if not (history.warm_start and own and own.fell):
+    own = history.warm_start and change.between(history.rl_start, history.last, history)
+    if not (own and own.fell):
         return None
     return Finding(
         kind="lost_ground",
