@@ -32,9 +32,8 @@ def weights(folder):
 
 
 def test_a_run_without_signal_warms_up_and_goes_on(rlexp, labels):
-    done = rlexp(*labels)
-    assert done.status == 0
-    assert all(line.startswith(("Warning: RL lost", "  A reply")) for line in done.err.splitlines())  # at such a rate
+    done = rlexp(*labels, "trainer.warmup_steps=200")  # at the warm start's rate, RL would undo it
+    assert (done.status, done.err) == (0, "")
     result, steps = summary(), len(lines("run/warm_start/metrics.jsonl"))
     warm = result["warm_start"]
     assert 0 < steps < 60 and steps == warm["steps"] == result["derived"]["trainer.warm_start"]["value"]
