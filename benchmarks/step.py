@@ -15,7 +15,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from types import SimpleNamespace
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TASKS, GROUP = 4, 8
@@ -40,7 +39,8 @@ ABLATIONS = {
     "flat_update": ["trainer.packing=flat"],
     "plain_sampler": ["sampler.share_prefixes=false"],
     "default_malloc": ["backend.keep_freed_memory=false"],
-    "plain_matmul": [],
+    "no_reuse": ["backend.reuse_activations=false"],
+    "no_kernels": [],
     "all_groups_train": [],
 }
 SYSTEMS = ("stock", "rlexp", "stock_our_malloc", *ABLATIONS)
@@ -124,34 +124,56 @@ class Products:
     """The linear layers' products of a step, which are then run again with nothing in between: the step's limit."""
 
     def __init__(self) -> None:
-        from rlexp.models.cpu import FastLinears
+        from rlexp.models import cpu
 
-        self.calls: list[tuple] = []
-        self._forward = forward = FastLinears._forward
+        self.called: list[tuple] = []
+        # Without the rows that the update took from sampling.
+        self.computed: list[tuple] = []
+        self.backward: list[tuple] = []
+        self._in_kernel = cpu._in_kernel
+        output_of = cpu.FastLinears._output
+        self._gradients = cpu._gradients
 
-        def noting(linears, module, x):
-            import torch
+        def call(linears, module, x):
+            self.called.append((module, x.shape))
+            return output_of(linears, module, x)
 
-            self.calls.append((linears, module, x.shape, torch.is_grad_enabled(), bool(linears._packed)))
-            return forward(linears, module, x)
+        def forward(module, x, output):
+            self.computed.append((module, x.shape))
+            return self._in_kernel(module, x, output)
 
-        FastLinears._forward = noting
+        def backward(rows, x, weight, *wanted):
+            self.backward.append((rows.shape, x.shape, weight, wanted))
+            return self._gradients(rows, x, weight, *wanted)
 
-    def seconds(self) -> float:
+        cpu.FastLinears._output = call
+        cpu._in_kernel = forward
+        cpu._gradients = backward
+
+    def clear(self) -> None:
+        self.called.clear()
+        self.computed.clear()
+        self.backward.clear()
+
+    def seconds(self) -> dict[str, float]:
         import torch
 
-        total = 0.0
-        for linears, module, shape, trains, packed in self.calls:
-            if packed != bool(linears._packed):
-                linears.pack() if packed else linears.unpack()
-            x = torch.ones(shape, requires_grad=trains)
+        def timed(function, *arguments):
             started = time.perf_counter()
-            with torch.set_grad_enabled(trains):
-                output = self._forward(linears, module, x)
-            if trains:
-                torch.autograd.grad(output, (x, module.weight), output.detach())
-            total += time.perf_counter() - started
-        return total
+            function(*arguments)
+            return time.perf_counter() - started
+
+        def forward(calls):
+            return sum(timed(self._in_kernel, module, torch.ones(x), None) for module, x in calls)
+
+        if not self.computed:  # the kernels are off
+            return {}
+        with torch.no_grad():
+            backward = sum(
+                timed(self._gradients, torch.ones(rows), torch.ones(x), weight, *wanted)
+                for rows, x, weight, wanted in self.backward
+            )
+            return {"limit": forward(self.called) + backward, "without_reused": forward(self.computed) + backward}
 
 
 def time_rlexp(rows: list[dict], workload: Workload, varied: bool, folder: str, overrides: list[str]) -> dict:
@@ -172,15 +194,15 @@ def time_rlexp(rows: list[dict], workload: Workload, varied: bool, folder: str, 
         def verify(self, episode):
             return grade(episode.response, episode.task.answer, varied)
 
-    ends, step, products, limit = [], Loop.step, Products(), []
+    ends, step, products, limits = [], Loop.step, Products(), {}
 
     async def timed_step(loop):
         if len(ends) == 1:
-            products.calls.clear()
+            products.clear()
         metrics = await step(loop)
         ends.append(time.perf_counter())
         if len(ends) > workload.steps:
-            limit.append(await compute(products.seconds, "the limit", "nothing") / workload.steps)
+            limits.update(await compute(products.seconds, "the limit", "nothing"))
         return metrics
 
     async def nothing(loop):
@@ -206,7 +228,9 @@ def time_rlexp(rows: list[dict], workload: Workload, varied: bool, folder: str, 
         "trained": fmean(step["episodes/trained"] for step in steps) / (TASKS * GROUP),
         "sampling_seconds": fmean(step["time/sample"] for step in steps),
         "computed": fmean(step["tokens/computed"] for step in steps),
-    } | ({"limit": limit[0], "times_limit": (ends[-1] - ends[0]) / workload.steps / limit[0]} if limit[0] else {})
+        **{name: seconds / workload.steps for name, seconds in limits.items()},
+        **{f"times_{name}": (ends[-1] - ends[0]) / seconds for name, seconds in limits.items()},
+    }
 
 
 def measure(name: str, system: str, folder: str) -> dict:
@@ -214,13 +238,11 @@ def measure(name: str, system: str, folder: str) -> dict:
 
     if system not in ("stock", "default_malloc"):
         allocator.use_one_heap()  # as `rlexp` does, before any import starts a thread
-    from rlexp.models import cpu
-
     workload, varied = WORKLOADS[name], name != "short" or system == "all_groups_train"
     if system == "stock_our_malloc":
         allocator.keep_freed_memory()
-    if system == "plain_matmul":
-        cpu.platform = SimpleNamespace(machine=lambda: "not x86")
+    if system == "no_kernels":
+        os.environ["RLEXP_KERNELS"] = "0"
     rows = make_rows(name, TASKS * (workload.steps + 1))
     if name == "long_prompts":  # a full step would take stock minutes, so both warm up on short prompts
         rows[:TASKS] = make_rows("short", TASKS)

@@ -146,4 +146,5 @@ def leave(status: int) -> NoReturn:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # at the usual 700, collections take a fifth of the time to import torch and TRL
     leave(run(sys.argv[1:]))

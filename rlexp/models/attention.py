@@ -63,7 +63,7 @@ class AttentionPlan:
         def tensor(values: Any) -> Tensor:
             return torch.as_tensor(np.asarray(values), device=device)
 
-        slots = np.concatenate([branch.path[-len(branch.tokens) :] for branch in branches])
+        slots = np.concatenate([branch.slots for branch in branches])
         self.store = store
         self.slots = tensor(slots)
         self.capacity = int(slots.max()) + 1

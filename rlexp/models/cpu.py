@@ -1,12 +1,17 @@
-"""Linear layers through oneDNN, which beats torch's default BLAS on x86, most of all with few rows."""
+"""Linear layers on x86: through rlexp's kernel or else oneDNN. Both beat the default BLAS, most with few rows."""
 
+import math
 import os
 import platform
+from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from rlexp.models.activations import Pass
+from rlexp.models.kernels import library
 
 # oneDNN and torch each keep the kernels of 1,024 shapes, and every new number of tokens brings several.
 for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
@@ -31,24 +36,44 @@ def has_bf16() -> bool:
 class FastLinears:
     def __init__(self, model: nn.Module, wanted: bool) -> None:
         usable = wanted and platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        self.has_kernels = usable and library.usable()
+        # The pass under way, if it keeps or reuses outputs.
+        self.current: Pass | None = None
         self._modules = [module for module in model.modules() if usable and type(module) is nn.Linear]
         self._packed: dict[nn.Module, Tensor] = {}
         for module in self._modules:
             module.forward = partial(self._forward, module)  # type: ignore[method-assign]
 
     def pack(self) -> None:
-        """Copies the weights into the layout that decodes fastest. `unpack` must come before they change."""
-        self._packed = {module: torch.ops.mkldnn._reorder_linear_weight(module.weight, 32) for module in self._modules}
+        """Copies the weights into the layout that oneDNN decodes fastest. `unpack` must come before they change."""
+        if not self.has_kernels:
+            self._packed = {one: torch.ops.mkldnn._reorder_linear_weight(one.weight, 32) for one in self._modules}
 
     def unpack(self) -> None:
         self._packed = {}
 
-    def _forward(self, module: nn.Module, x: Tensor) -> Tensor:
-        weight = cast(Tensor, module.weight)
-        bias = cast(Tensor | None, module.bias)
+    def _forward(self, module: nn.Linear, x: Tensor) -> Tensor:
         if torch.is_grad_enabled():
-            return _Linear.apply(x, weight, bias)
-        return _product(x, self._packed.get(module, weight) if x.numel() else weight, bias)
+            return _Linear.apply(partial(self._output, module), x, module.weight, module.bias)
+        return self._output(module, x)
+
+    def _output(self, module: nn.Linear, x: Tensor) -> Tensor:
+        if self.current:
+            return self.current.output(module, x, partial(_in_kernel, module))
+        if self.has_kernels:
+            return _in_kernel(module, x, None)
+        return _product(x, self._packed.get(module, module.weight) if x.numel() else module.weight, module.bias)
+
+
+def _in_kernel(module: nn.Linear, x: Tensor, output: Tensor | None) -> Tensor:
+    weight = module.weight
+    outputs, inputs = weight.shape
+    *rows, given = x.shape
+    if given != inputs:
+        raise RuntimeError(f"A linear layer for {inputs} inputs was given {given}.")
+    output = x.new_empty(*rows, outputs) if output is None else output
+    library.call("linear", x.contiguous(), weight.contiguous(), module.bias, output, math.prod(rows), inputs, outputs)
+    return output
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -60,21 +85,24 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, output: Callable[[Tensor], Tensor], x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _product(x, weight, bias)
+        return output(x)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         rows = gradients[0].reshape(-1, weight.size(0))
-        x_rows = x.reshape(-1, weight.size(1))
-        for_x, for_weight, for_bias = ctx.needs_input_grad
-        return (
-            _matmul(rows, weight, one_dnn=WIDE).view(x.shape) if for_x else None,
-            _matmul(rows.T, x_rows, one_dnn=WIDE and weight.size(0) >= MANY_OUTPUTS) if for_weight else None,
-            rows.sum(0) if for_bias else None,
-        )
+        for_x, for_weight = _gradients(rows, x, weight, *ctx.needs_input_grad[1:3])
+        return None, for_x, for_weight, rows.sum(0) if ctx.needs_input_grad[3] else None
+
+
+def _gradients(rows: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool) -> tuple[Tensor | None, ...]:
+    x_rows = x.reshape(-1, weight.size(1))
+    return (
+        _matmul(rows, weight, one_dnn=WIDE).view(x.shape) if for_x else None,
+        _matmul(rows.T, x_rows, one_dnn=WIDE and weight.size(0) >= MANY_OUTPUTS) if for_weight else None,
+    )
 
 
 def _matmul(a: Tensor, b: Tensor, one_dnn: bool) -> Tensor:

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from rlexp.core.models import Completion, Request
 from rlexp.models.network import Cache, Network
-from rlexp.models.scans import ROOT
-from rlexp.models.tree import Branch
+from rlexp.models.tree import ROOT, Branch
 
 PREFILL_TOKENS = 1024
 # Beyond one for each place in the batch, so many states of forks and ended replies are kept.
@@ -63,6 +62,7 @@ class TreeEngine:
         self._cache_tokens = cache_tokens
         self._cache = Cache(cache_tokens)
         self._children: dict[tuple[int, int], int] = {}  # (parent's slot, token) → slot
+        network.activations.follow(self._children)
         self._free: list[int] = []
         self._paths: dict[Sequence, list[int]] = {}
 
@@ -144,8 +144,10 @@ class TreeEngine:
         live = {slot for path in self._paths.values() for slot in path}
         dead = [slot for slot in self._children.values() if slot not in live]
         self._cache.forget(dead)
+        self._network.activations.forget(dead)
         self._free += dead
-        self._children = {edge: slot for edge, slot in self._children.items() if slot in live}
+        for edge in [edge for edge, slot in self._children.items() if slot not in live]:
+            del self._children[edge]
 
 
 class PlainEngine:

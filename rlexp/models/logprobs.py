@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from rlexp.core.records import Row
 from rlexp.models.compute import CHUNK_LOGITS
+from rlexp.models.kernels import pointwise
+from rlexp.models.kernels.library import VECTOR
 from rlexp.models.network import Network
 from rlexp.models.packing import Pack, TreePack
 
@@ -61,7 +63,7 @@ def _score(
 
     def read(logits: Tensor, rows: Tensor, own: Tensor) -> tuple[Tensor, ...]:
         if not (entropy_gradient or teacher):
-            return _Picked.apply(logits, rows, targets[own])
+            return _Picked.apply(logits, rows, targets[own], network.linears.has_kernels)
         logprobs = logits.log_softmax(-1)
         entropy = -(logprobs.exp() * logprobs).sum(-1) if entropy_gradient else _spread(logprobs.detach())[1]
         found = logprobs[rows, targets[own]], entropy[rows]
@@ -80,18 +82,24 @@ class _Picked(torch.autograd.Function):
     """Tokens' logprobs and entropies. The gradient overwrites the probabilities; autograd would make 3 such tensors."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs = logits.log_softmax(-1)
-        probs, entropies = _spread(logprobs)
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, targets: Tensor, has_kernels: bool) -> tuple[Tensor, Tensor]:
+        if has_kernels and not logits.size(1) % VECTOR:
+            probs, normalizers, entropies = pointwise.softmax(logits)
+            picked = logits[rows, targets] - normalizers[rows]
+        else:
+            logprobs = logits.log_softmax(-1)
+            probs, entropies = _spread(logprobs)
+            picked = logprobs[rows, targets]
         ctx.save_for_backward(probs, rows, targets)
         ctx.mark_non_differentiable(entropies := entropies[rows])
-        return logprobs[rows, targets], entropies
+        return picked, entropies
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         probs, rows, targets = ctx.saved_tensors
         totals = probs.new_zeros(len(probs)).index_add_(0, rows, gradients[0])
-        return probs.mul_(-totals[:, None]).index_put_((rows, targets), gradients[0], accumulate=True), None, None
+        for_logits = probs.mul_(-totals[:, None]).index_put_((rows, targets), gradients[0], accumulate=True)
+        return for_logits, None, None, None
 
 
 def _fused(

@@ -10,7 +10,11 @@ from torch import Tensor
 
 from rlexp.core.errors import UserError, describe
 from rlexp.models import attention, cpu, scans, varlen
+from rlexp.models.activations import Activations, Pass
 from rlexp.models.attention import AttentionPlan
+from rlexp.models.kernels import attention as kernel_attention
+from rlexp.models.kernels import pointwise
+from rlexp.models.kernels.attention import KernelPlan
 from rlexp.models.lanes import LanePlan, Lanes
 from rlexp.models.scans import ScanPlan, StateStore
 from rlexp.models.sequence_parallel import SequenceGroup, SplitPlan
@@ -51,8 +55,12 @@ class Network:
         self.logit_scale = (getattr(self.config, "logit_scale", None) or 1) / getattr(self.config, "logits_scaling", 1)
         self.logit_cap = getattr(self.config, "final_logit_softcapping", None) or None
         self.linears = cpu.FastLinears(model, wanted=self.device.type == "cpu" and not bf16)
+        # A learner that shares this network with its sampler gives it room.
+        self.activations = Activations(0)
         self._kinds = set(getattr(self.config, "layer_types", None) or ())
         self._family = sys.modules[type(model.get_decoder()).__module__]
+        if self.linears.has_kernels:
+            pointwise.install(model, self._family)
         self.has_scans = bool(self._kinds & scans.layer_kinds(self._family))
         self._probe = AttentionPlan(_PROBE, self.device, None)
         self._check_head()
@@ -67,12 +75,29 @@ class Network:
 
     def tree(self, branches: list[Branch], cache: Cache | None = None) -> Tensor:
         """The last hidden state of each new token, in order. Of a tree that ranks share, this rank's slice."""
+        self.linears.current = self._reuse(branches, samples=cache is not None)
+        try:
+            return self._planned(branches, self._plan(branches, cache), cache)
+        finally:
+            self.linears.current = None
+
+    def _reuse(self, branches: list[Branch], samples: bool) -> Pass | None:
+        if not (self.linears.has_kernels and self.activations.tokens):
+            return None
+        if samples:
+            return self.activations.keeping(branches)
+        # Passes with no gradient include those of a reference, with the adapters off.
+        return self.activations.reusing(branches) if torch.is_grad_enabled() else None
+
+    def _plan(self, branches: list[Branch], cache: Cache | None) -> Any:
+        store = cache.keys if cache else None
+        if self.attends_in_kernels and not self.varlen:
+            return KernelPlan(branches, store)
         if cache and cache.lanes.suit(branches):
-            return self._planned(branches, LanePlan(branches, self.device, cache.keys, cache.lanes), cache)
+            return LanePlan(branches, self.device, cache.keys, cache.lanes)
         if self.varlen and not cache:
-            dtype = torch.bfloat16 if self.bf16 else torch.float32
-            return self._planned(branches, VarlenPlan(branches, self.device, dtype))
-        return self._planned(branches, AttentionPlan(branches, self.device, cache.keys if cache else None), cache)
+            return VarlenPlan(branches, self.device, torch.bfloat16 if self.bf16 else torch.float32)
+        return AttentionPlan(branches, self.device, store)
 
     def _planned(self, branches: list[Branch], plan: Any, cache: Cache | None = None) -> Tensor:
         ids = torch.tensor([token for branch in branches for token in branch.tokens], device=self.device)
@@ -124,6 +149,13 @@ class Network:
             return "it has capped attention scores or attention sinks"
         fits = all(varlen.takes(*sizes) for sizes in self._probe.head_sizes)
         return None if fits else "the kernel lacks its size of head"
+
+    @cached_property
+    def attends_in_kernels(self) -> bool:
+        """Whether rlexp's CPU kernel takes its attention."""
+        if not self.linears.has_kernels or self.tree_obstacle or self._probe.reshapes_scores:
+            return False
+        return all(kernel_attention.takes(*sizes) for sizes in self._probe.head_sizes)
 
     @torch.no_grad()
     def _try_tree(self) -> str | None:

@@ -17,9 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlexp.models.tree import Branch, Tables
+from rlexp.models.tree import ROOT, Branch, Tables
 
-ROOT = -1
 # Runs whose last state nobody needs are padded to a multiple of this, so that they share a call.
 PADDING = 16
 # From a batch of states, or None for the root's, and of each input, to the outputs and the last states.

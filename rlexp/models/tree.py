@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+# The slot before a path's first.
+ROOT = -1
+
 
 @dataclass(frozen=True)
 class Branch:
@@ -18,6 +21,11 @@ class Branch:
     def start(self) -> int:
         """The depth of its first new token."""
         return len(self.path) - len(self.tokens)
+
+    @property
+    def slots(self) -> np.ndarray:
+        """Of its new tokens."""
+        return self.path[self.start :]
 
     @property
     def depths(self) -> np.ndarray:

@@ -17,6 +17,8 @@ FUSED_TILE = 0.3 * GB
 # The share of a GPU that vLLM and a resting learner fill. The rest is for weights on their way between them.
 SHARED_ROOM = 0.92
 LEAST_SERVER_SHARE = 0.05
+# Of the memory that a run does not need, the share that it may take to be faster.
+SPARE_SHARE = 0.25
 # The host memory of a process that has loaded CUDA, and the most that a GPU can hold.
 PROCESS = 8 * GB
 LARGEST_GPU = 200 * GB
@@ -77,8 +79,9 @@ class Footprint:
     # The most that a conversation of several turns may hold, or 0.
     episode_tokens: int
     reply_tokens: int = 0
-    # The most tokens that a step or an evaluation holds.
+    # The most tokens that a step or an evaluation holds, and that a step does.
     batch_tokens: int = 0
+    step_tokens: int = 0
     pack_tokens: int = 0
     checkpointing: bool = False
     sharded: bool = False
@@ -163,6 +166,16 @@ class Footprint:
         repacked = 4 * self.shape.parameters if self.width == 4 and not self.gpus else 0
         tokens += min(tokens, self.cache_tokens or 0)  # long replies are decoded from a second copy
         return self.resting + repacked + tokens * self.shape.cached * self.width
+
+    @property
+    def kept_tokens(self) -> int:
+        """Those of a step whose activations a CPU keeps from sampling for the update, in memory that is to spare."""
+        if self.gpus or self.ranks > 1 or not (self.room and self.cache_tokens):
+            return 0
+        shape = self.shape
+        spare = SPARE_SHARE * (self.room - max(self.update, self.sampling))
+        per_token = 4 * (shape.layers * (3 * shape.hidden + 2 * shape.inner) + shape.cached)
+        return max(0, min(self.step_tokens + self.prompt_tokens, int(spare / per_token)))
 
     @property
     def _shards(self) -> int:

@@ -68,9 +68,10 @@ class Plan:
         """The learner's piece."""
         is_exact = self.placement.sampler.exact and not self.now.serves  # a service may sample elsewhere
         job = replace(self.now.job, off_policy=self.now.trainer.max_staleness > 0 or not is_exact)
-        if not self.step and (footprint := self.footprint):
-            return replace(job, longest=(footprint.prompt_tokens, footprint.reply_tokens))
-        return job
+        if not (footprint := self.footprint):
+            return job
+        longest = None if self.step else (footprint.prompt_tokens, footprint.reply_tokens)
+        return replace(job, longest=longest, kept_tokens=footprint.kept_tokens)
 
     async def check_tasks(self) -> None:
         """Derived settings may use more tasks than their stand-ins did."""

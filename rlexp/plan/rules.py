@@ -421,6 +421,7 @@ def footprint_of(facts: Facts, values: Mapping[str, Any]) -> Footprint | None:
         base,
         reply_tokens=int(reply),
         batch_tokens=int(max(step, evaluated * (own_prompt + values["eval.samples"] * reply))),
+        step_tokens=int(step),
         pack_tokens=values["trainer.pack_tokens"],
         checkpointing=values["trainer.gradient_checkpointing"],
         sharded=values.get("backend.parallel") == "fsdp",

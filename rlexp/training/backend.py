@@ -26,6 +26,8 @@ class Job:
     off_policy: bool = False
     # The tokens of the longest prompt and reply that the settings allow, for a learner to try before step 1.
     longest: tuple[int, int] | None = None
+    # The tokens whose activations there is room to keep from sampling.
+    kept_tokens: int = 0
     # Of a fork: where its schedule starts. Its parent may have made another number of updates a step.
     updates_done: int | None = None
 
@@ -108,6 +110,8 @@ class TrlSettings(Backend):
     """Ranks when there is no GPU, to try a layout out."""
     keep_freed_memory: bool = True
     """On a CPU with glibc, reuse freed memory instead of returning it to the system."""
+    reuse_activations: bool = True
+    """On a CPU with the local sampler, keep what sampling computed for the update, as far as memory is to spare."""
 
     evidence: ClassVar = Evidence(
         ran_against=["TRL 1.20 on a CPU: real models, one rank and several. Not yet on a GPU"],

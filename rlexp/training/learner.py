@@ -18,6 +18,7 @@ from rlexp.core.models import BroadcastLink, Learner, Weights
 from rlexp.core.placement import Place
 from rlexp.core.records import Row
 from rlexp.models import allocator, cpu
+from rlexp.models.activations import Activations
 from rlexp.models.compute import compute, is_out_of_memory
 from rlexp.models.logprobs import pack_logprobs
 from rlexp.models.network import Network
@@ -65,6 +66,7 @@ class TrlLearner(Learner):
         self.trl = trl = RowTrainer(model, start, job, gpu)
         self._spread = Spread(trl.model, trl.accelerator, shards, bf16)
         self.network = self._network(self._spread, model, bf16)
+        self.network.activations = Activations(job.kept_tokens if backend.reuse_activations else 0)
         self._reference = None
         if trainer.kl and not trainer.lora_rank:
             reference = self._load(torch.float32, sharded).requires_grad_(False)
@@ -173,6 +175,7 @@ class TrlLearner(Learner):
         await compute(lambda: state.save(self.trl, folder), "saving", TO_LOWER)
 
     async def load(self, folder: Path) -> None:
+        self.network.activations.follow({})
         await compute(lambda: state.load(self.trl, folder, self._job), "loading", TO_LOWER)
 
     async def export(self, folder: Path) -> None:
@@ -192,6 +195,8 @@ class TrlLearner(Learner):
         if self.network.varlen:
             return tree_packs(rows, budget, KEYS_PER_TOKEN)
         if packing == "tree" or self.network.sequence_group:
+            return tree_packs(rows, budget)
+        if packing == "auto" and self.network.attends_in_kernels:
             return tree_packs(rows, budget)
         flat = flat_packs(rows, budget)
         # Trees in blocks have been measured faster on a CPU only.
@@ -278,6 +283,7 @@ class TrlLearner(Learner):
             optimizer.zero_grad()
         elif 0 < limit < norm:
             torch._foreach_mul_(gradients, limit / (norm.item() + 1e-6))
+        self.network.activations.follow({})  # they belong to these weights
         optimizer.step()  # it passes over parameters that have no gradient
         schedule.step()
         optimizer.zero_grad()

@@ -84,7 +84,9 @@ def test_a_completion_depends_on_its_seed_and_not_on_the_batch(learner, seed):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("kind", ["gpt_oss", "gemma3_text", "lfm2", "nemotron_h", "qwen3_5_text"])
-def test_windows_sinks_and_states_outlast_forks_late_arrivals_and_evictions(tmp_path, monkeypatch, kind, seed):
+@pytest.mark.parametrize("kernels", "01")
+def test_windows_sinks_and_states_outlast_forks_late_arrivals_and_evictions(tmp_path, monkeypatch, kernels, kind, seed):
+    monkeypatch.setenv("RLEXP_KERNELS", kernels)
     rng = random.Random(seed)
     monkeypatch.setattr("rlexp.models.engines.SPARE_STATES", seed)
     monkeypatch.setattr("rlexp.models.engines.PREFILL_TOKENS", 40)

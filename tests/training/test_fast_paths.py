@@ -132,6 +132,7 @@ class OneDevice(TorchDispatchMode):
 @pytest.mark.parametrize("fast", [False, True])
 @pytest.mark.parametrize("planted", [False, True])
 def test_an_update_keeps_to_one_device(tiny, monkeypatch, fast, planted):
+    monkeypatch.setenv("RLEXP_KERNELS", "0")
     monkeypatch.setattr(varlen, "flash", FLASH)
     learner = make_learner(tiny, kl=0.1, lora_rank=4, entropy_bonus=0.1, packing="flat")
     network = learner.network

@@ -90,8 +90,10 @@ def test_an_update_is_adamw_on_the_clipped_gradient(tiny):
     torch.testing.assert_close(ours.trl.model.state_dict(), plain.trl.model.state_dict(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("kernels", "01")
 @pytest.mark.parametrize("intel", [False, True])
-def test_fast_linears_have_the_plain_gradient_on_either_make_of_processor(monkeypatch, intel):
+def test_fast_linears_have_the_plain_gradient_on_either_make_of_processor(monkeypatch, intel, kernels):
+    monkeypatch.setenv("RLEXP_KERNELS", kernels)
     for name, value in {"INTEL": intel, "WIDE": True, "MANY_OUTPUTS": 1}.items():
         monkeypatch.setattr(cpu, name, value)
     layer, x = torch.nn.Linear(24, 40), torch.randn(2, 5, 24, requires_grad=True)

@@ -1,0 +1,108 @@
+"""The outputs of linear layers, kept from sampling so that the update need not compute them again.
+
+The kernels give a token the same numbers in any batch, so what is kept changes no result.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlexp.models.tree import ROOT, Branch
+
+NOWHERE = -2
+# From a layer's input, and where to write if anywhere.
+Product = Callable[[Tensor, Tensor | None], Tensor]
+
+
+class Pass(Protocol):
+    def output(self, module: nn.Linear, x: Tensor, product: Product) -> Tensor: ...
+
+
+class Activations:
+    """A table for each layer, with a row for each token. When they are full, the oldest rows are used again."""
+
+    def __init__(self, tokens: int) -> None:
+        self.tables: dict[nn.Module, Tensor] = {}
+        self.tokens = tokens
+        self.follow({})
+
+    def follow(self, children: dict[tuple[int, int], int]) -> None:
+        """Forgets all. From now on, slots are those of this trie, which maps a slot and a token to the next slot."""
+        self._children = children
+        self._slots = np.full(self.tokens, NOWHERE)
+        self._next = 0
+        self._passes = 0
+        # The passes in which each layer was kept.
+        self.written: Counter[nn.Module] = Counter()
+
+    def forget(self, slots: list[int]) -> None:
+        self._slots[np.isin(self._slots, slots)] = NOWHERE
+
+    def keeping(self, branches: list[Branch]) -> Pass | None:
+        slots = np.concatenate([branch.slots for branch in branches])
+        if len(slots) > self.tokens:
+            return None
+        start = self._next if self._next + len(slots) <= self.tokens else 0
+        self._next = start + len(slots)
+        self._slots[start : self._next] = slots
+        self._passes += 1
+        return _Keeping(self, start, len(slots))
+
+    def reusing(self, branches: list[Branch]) -> Pass | None:
+        """For a learner's tree, in which slot i is the i-th token."""
+        slots: list[int] = []
+        for branch in branches:
+            slot = slots[branch.path[branch.start - 1]] if branch.start else ROOT
+            for token in branch.tokens:
+                slots.append(slot := self._children.get((slot, token), NOWHERE))
+        row_of = {slot: row for row, slot in enumerate(self._slots.tolist()) if slot != NOWHERE}
+        rows = torch.tensor([row_of.get(slot, NOWHERE) for slot in slots])
+        # The kernel's own writing does not count, so a version shows that the model changed an output in place.
+        sound = {one: t for one, t in self.tables.items() if self.written[one] == self._passes and not t._version}
+        return _Reusing(sound, rows) if rows.max() >= 0 else None
+
+
+class _Keeping:
+    def __init__(self, activations: Activations, start: int, tokens: int) -> None:
+        self._activations = activations
+        self._start = start
+        self._shape = (1, tokens)
+        self._called: set[nn.Module] = set()
+
+    def output(self, module: nn.Linear, x: Tensor, product: Product) -> Tensor:
+        if not _is_kept(module, x, self._shape, self._called):
+            return product(x, None)
+        self._activations.written[module] += 1
+        tables = self._activations.tables
+        if module not in tables:
+            with torch.inference_mode(False):  # so that it counts its changes
+                tables[module] = torch.empty(1, self._activations.tokens, module.out_features)
+        return product(x, tables[module].narrow(1, self._start, self._shape[1]))
+
+
+class _Reusing:
+    def __init__(self, tables: dict[nn.Module, Tensor], rows: Tensor) -> None:
+        self._tables = tables
+        self._rows = rows.clamp(min=0)
+        self._missing = (rows < 0).nonzero()[:, 0]
+        self._called: set[nn.Module] = set()
+
+    def output(self, module: nn.Linear, x: Tensor, product: Product) -> Tensor:
+        if not (_is_kept(module, x, (1, len(self._rows)), self._called) and module in self._tables):
+            return product(x, None)
+        output = x.new_empty(1, len(self._rows), module.out_features)
+        torch.index_select(self._tables[module][0], 0, self._rows, out=output[0])
+        if len(self._missing):
+            output[0].index_copy_(0, self._missing, product(x[0].index_select(0, self._missing), None))
+        return output
+
+
+def _is_kept(module: nn.Module, x: Tensor, shape: tuple[int, int], called: set[nn.Module]) -> bool:
+    """Only a layer's first call in a pass, and only on the whole sequence: experts get a flat list of some tokens."""
+    is_first = module not in called
+    called.add(module)
+    return is_first and x.shape[:-1] == shape
