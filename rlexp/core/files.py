@@ -1,8 +1,10 @@
 """Where rlexp keeps files, and writes that a crash cannot leave half done."""
 
+import io
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +54,24 @@ def link_tree(source: Path, target: Path) -> None:
     """A copy of files that never change. On one file system it takes no room."""
     same = source.stat().st_dev == next(filter(Path.exists, target.absolute().parents)).stat().st_dev
     shutil.copytree(source, target, copy_function=os.link if same else shutil.copy2, dirs_exist_ok=True)
+
+
+class WriteBehind(io.BufferedWriter):
+    """For a file of gigabytes that is not read soon. The disk works while it is written, and no cache fills with it."""
+
+    PIECE = 32 << 20
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self._pending = 0
+
+    def write(self, data: Any, /) -> int:
+        written = super().write(data)
+        self._pending += written
+        if self._pending >= self.PIECE and sys.platform == "linux":
+            os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # writes what is dirty, and drops the rest
+            self._pending = 0
+        return written
 
 
 def sync(*paths: Path) -> None:

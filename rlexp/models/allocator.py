@@ -2,6 +2,9 @@
 
 import ctypes
 import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 # From glibc's malloc.h.
 M_TRIM_THRESHOLD = -1
@@ -19,6 +22,25 @@ def keep_freed_memory() -> None:
     _set(M_MMAP_MAX, 0)
 
 
+@contextmanager
+def paging_in(size: int) -> Iterator[None]:
+    """Meanwhile another core pages in so many bytes, which the heap then keeps for tensors."""
+    import numpy
+
+    def touch() -> None:
+        with suppress(MemoryError):  # the tensor that does not fit will say what to lower
+            numpy.ones(size if _is_glibc() else 0, numpy.uint8)
+
+    thread = threading.Thread(target=touch, name="rlexp-paging", daemon=True)
+    thread.start()
+    yield
+    thread.join()
+
+
+def _is_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
 def _set(option: int, value: int) -> None:
-    if platform.libc_ver()[0] == "glibc":
+    if _is_glibc():
         ctypes.CDLL(None).mallopt(option, value)

@@ -115,6 +115,11 @@ class Footprint:
         return (frozen + state) / self._shards + buckets + OVERHEAD
 
     @property
+    def state_bytes(self) -> int:
+        """The least that an update allocates."""
+        return int(self.resting - OVERHEAD + 4 * self.shape.trained(self.lora_rank) / self._shards)
+
+    @property
     def update(self) -> float:
         """Counted on fake tensors, with layers that are not compiled."""
         shape = self.shape

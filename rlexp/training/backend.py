@@ -28,6 +28,8 @@ class Job:
     longest: tuple[int, int] | None = None
     # The tokens whose activations there is room to keep from sampling.
     kept_tokens: int = 0
+    # The bytes of the weights, their gradient and the optimizer's state, on one rank.
+    state_bytes: int = 0
     # Of a fork: where its schedule starts. Its parent may have made another number of updates a step.
     updates_done: int | None = None
 

@@ -17,7 +17,7 @@ from rlexp.core.errors import UserError
 from rlexp.core.models import BroadcastLink, Learner, Weights
 from rlexp.core.placement import Place
 from rlexp.core.records import Row
-from rlexp.models import allocator, cpu
+from rlexp.models import cpu
 from rlexp.models.activations import Activations
 from rlexp.models.compute import compute, is_out_of_memory
 from rlexp.models.logprobs import pack_logprobs
@@ -47,8 +47,6 @@ class TrlLearner(Learner):
         trainer = job.trainer
         if gpu and not torch.cuda.is_available():
             raise UserError("torch cannot use this machine's GPU. Install a CUDA build of it, or set backend.gpus=0.")
-        if not gpu and backend.keep_freed_memory:
-            allocator.keep_freed_memory()
         has_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         bf16 = backend.precision == "bf16" or (backend.precision == "auto" and has_bf16)
         if bf16 and not gpu and not cpu.has_bf16():

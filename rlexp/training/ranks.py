@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -12,6 +13,7 @@ from rlexp.core.models import BroadcastLink, Learner, Weights
 from rlexp.core.placement import Lost, Place, Worker
 from rlexp.core.records import Row
 from rlexp.core.waiting import gather
+from rlexp.models import allocator
 from rlexp.models.compute import compute
 from rlexp.training.backend import Job, TrlSettings
 
@@ -28,7 +30,12 @@ class LearnerLost(Lost):
 
 async def load_learner(job: Job, backend: TrlSettings, place: Place) -> "TrlLearner":
     def build() -> "TrlLearner":
-        from rlexp.training.learner import TrlLearner
+        keeps_memory = backend.keep_freed_memory and not place.gpus
+        if keeps_memory:
+            allocator.keep_freed_memory()
+        # The first import of TRL takes seconds, on one core. A later learner finds the memory of the last.
+        with allocator.paging_in(job.state_bytes if keeps_memory and "trl" not in sys.modules else 0):
+            from rlexp.training.learner import TrlLearner
 
         return TrlLearner(job, backend, place)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from rlexp.core.errors import UserError, shorten
+from rlexp.core.files import WriteBehind
 from rlexp.training import team, weights
 from rlexp.training.backend import Job
 
@@ -48,7 +49,7 @@ def save(trl: "RowTrainer", folder: Path) -> None:
         with _plain_errors():
             dcp.save(sharded, checkpoint_id=folder / SHARDS)
     if team.leads():
-        with open(folder / FILE, "wb") as file:  # given a path, torch hides why a write failed
+        with WriteBehind(folder / FILE) as file:  # given a path, torch hides why a write failed
             torch.save(state, file)
 
 
