@@ -1,19 +1,25 @@
 """The outputs of linear layers, kept from sampling so that the update need not compute them again.
 
-The kernels give a token the same numbers in any batch, so what is kept changes no result.
+The kernels give a token the same numbers in any batch, so what is kept changes a result by no more than the
+rounding of the layers that torch computes, such as experts.
 """
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor, nn
 
 from rlexp.models.tree import ROOT, Branch
 
 NOWHERE = -2
+# Of the memory that nothing else needs, the share that the tables may take.
+SPARE_SHARE = 0.25
+# These choose their frequencies by the longest row of a pass.
+MOVING_ROTATIONS = ("dynamic", "longrope")
 # From a layer's input, and where to write if anywhere.
 Product = Callable[[Tensor, Tensor | None], Tensor]
 
@@ -25,10 +31,22 @@ class Pass(Protocol):
 class Activations:
     """A table for each layer, with a row for each token. When they are full, the oldest rows are used again."""
 
-    def __init__(self, tokens: int) -> None:
+    def __init__(self, tokens: int, token_bytes: int = 0) -> None:
         self.tables: dict[nn.Module, Tensor] = {}
         self.tokens = tokens
+        self._token_bytes = token_bytes
+        # The rows that were ever written. Only they take memory.
+        self._touched = 0
         self.follow({})
+
+    @classmethod
+    def of(cls, model: Any, tokens: int, spare_bytes: float) -> "Activations":
+        modules = list(model.get_decoder().modules())
+        token_bytes = 4 * sum(module.out_features for module in modules if type(module) is nn.Linear)
+        rotations = str([getattr(module, "rope_type", "") for module in modules])
+        if not token_bytes or any(kind in rotations for kind in MOVING_ROTATIONS):
+            return cls(0)
+        return cls(min(tokens, int(SPARE_SHARE * spare_bytes / token_bytes)), token_bytes)
 
     def follow(self, children: dict[tuple[int, int], int]) -> None:
         """Forgets all. From now on, slots are those of this trie, which maps a slot and a token to the next slot."""
@@ -36,6 +54,7 @@ class Activations:
         self._slots = np.full(self.tokens, NOWHERE)
         self._next = 0
         self._passes = 0
+        self.reused_tokens = 0
         # The passes in which each layer was kept.
         self.written: Counter[nn.Module] = Counter()
 
@@ -44,13 +63,22 @@ class Activations:
 
     def keeping(self, branches: list[Branch]) -> Pass | None:
         slots = np.concatenate([branch.slots for branch in branches])
-        if len(slots) > self.tokens:
-            return None
         start = self._next if self._next + len(slots) <= self.tokens else 0
+        if not self._has_room(start + len(slots)):
+            return None
         self._next = start + len(slots)
         self._slots[start : self._next] = slots
         self._passes += 1
         return _Keeping(self, start, len(slots))
+
+    def _has_room(self, rows: int) -> bool:
+        """A plan does not know what other programs take, such as the other jobs of a sweep."""
+        if rows > self._touched:
+            spare = psutil.virtual_memory().available + self._touched * self._token_bytes
+            if rows > self.tokens or rows * self._token_bytes > SPARE_SHARE * spare:
+                return False
+            self._touched = rows
+        return True
 
     def reusing(self, branches: list[Branch]) -> Pass | None:
         """For a learner's tree, in which slot i is the i-th token."""
@@ -63,7 +91,9 @@ class Activations:
         rows = torch.tensor([row_of.get(slot, NOWHERE) for slot in slots])
         # The kernel's own writing does not count, so a version shows that the model changed an output in place.
         sound = {one: t for one, t in self.tables.items() if self.written[one] == self._passes and not t._version}
-        return _Reusing(sound, rows) if rows.max() >= 0 else None
+        found = int((rows >= 0).sum()) if sound else 0
+        self.reused_tokens += found
+        return _Reusing(sound, rows) if found else None
 
 
 class _Keeping:

@@ -17,8 +17,6 @@ FUSED_TILE = 0.3 * GB
 # The share of a GPU that vLLM and a resting learner fill. The rest is for weights on their way between them.
 SHARED_ROOM = 0.92
 LEAST_SERVER_SHARE = 0.05
-# Of the memory that a run does not need, the share that it may take to be faster.
-SPARE_SHARE = 0.25
 # The host memory of a process that has loaded CUDA, and the most that a GPU can hold.
 PROCESS = 8 * GB
 LARGEST_GPU = 200 * GB
@@ -166,7 +164,7 @@ class Footprint:
 
     @property
     def sampling(self) -> float:
-        """With the local sampler, which on a CPU keeps a repacked copy of fp32 weights."""
+        """With the local sampler, which on a CPU without rlexp's kernels keeps a repacked copy of fp32 weights."""
         tokens = max(self.row, min(self.cache_tokens or 0, self.batch_tokens))
         repacked = 4 * self.shape.parameters if self.width == 4 and not self.gpus else 0
         tokens += min(tokens, self.cache_tokens or 0)  # long replies are decoded from a second copy
@@ -174,13 +172,12 @@ class Footprint:
 
     @property
     def kept_tokens(self) -> int:
-        """Those of a step whose activations a CPU keeps from sampling for the update, in memory that is to spare."""
-        if self.gpus or self.ranks > 1 or not (self.room and self.cache_tokens):
-            return 0
-        shape = self.shape
-        spare = SPARE_SHARE * (self.room - max(self.update, self.sampling))
-        per_token = 4 * (shape.layers * (3 * shape.hidden + 2 * shape.inner) + shape.cached)
-        return max(0, min(self.step_tokens + self.prompt_tokens, int(spare / per_token)))
+        """Those of a step, whose activations a CPU may keep from sampling for the update."""
+        return 0 if self.gpus or self.ranks > 1 or not self.cache_tokens else self.step_tokens + self.prompt_tokens
+
+    @property
+    def spare_bytes(self) -> float:
+        return max(0, (self.room or 0) - max(self.update, self.sampling))
 
     @property
     def _shards(self) -> int:

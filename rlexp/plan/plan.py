@@ -71,7 +71,13 @@ class Plan:
         if not (footprint := self.footprint):
             return job
         longest = None if self.step else (footprint.prompt_tokens, footprint.reply_tokens)
-        return replace(job, longest=longest, kept_tokens=footprint.kept_tokens, state_bytes=footprint.state_bytes)
+        return replace(
+            job,
+            longest=longest,
+            kept_tokens=footprint.kept_tokens,
+            spare_bytes=footprint.spare_bytes,
+            state_bytes=footprint.state_bytes,
+        )
 
     async def check_tasks(self) -> None:
         """Derived settings may use more tasks than their stand-ins did."""

@@ -26,8 +26,9 @@ class Job:
     off_policy: bool = False
     # The tokens of the longest prompt and reply that the settings allow, for a learner to try before step 1.
     longest: tuple[int, int] | None = None
-    # The tokens whose activations there is room to keep from sampling.
+    # The tokens whose activations are worth keeping from sampling, and the memory that the run does not need.
     kept_tokens: int = 0
+    spare_bytes: float = 0
     # The bytes of the weights, their gradient and the optimizer's state, on one rank.
     state_bytes: int = 0
     # Of a fork: where its schedule starts. Its parent may have made another number of updates a step.

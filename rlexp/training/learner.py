@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 TO_LOWER = "trainer.pack_tokens or sampler.max_tokens, or set trainer.gradient_checkpointing=true"
 # Below this saving in tokens, a tree's gathering of keys costs about what its sharing saves.
 TREE_SAVING = 0.1
+# One update in so many reuses nothing, or the gap to the sampler's logprobs could not show a fault in its layers.
+AFRESH_EVERY = 16
 # It has no weight, and lets a rank with too little work keep in step with the others.
 FILLER = FlatPack([Row(ids=[0, 0], positions=[1])])
 
@@ -64,7 +66,8 @@ class TrlLearner(Learner):
         self.trl = trl = RowTrainer(model, start, job, gpu)
         self._spread = Spread(trl.model, trl.accelerator, shards, bf16)
         self.network = self._network(self._spread, model, bf16)
-        self.network.activations = Activations(job.kept_tokens if backend.reuse_activations else 0)
+        if job.kept_tokens and backend.reuse_activations and trainer.packing != "flat" and not trainer.is_supervised:
+            self.network.activations = Activations.of(model, job.kept_tokens, job.spare_bytes)
         self._reference = None
         if trainer.kl and not trainer.lora_rank:
             reference = self._load(torch.float32, sharded).requires_grad_(False)
@@ -131,6 +134,8 @@ class TrlLearner(Learner):
         return network
 
     async def step(self, *parts: list[Row]) -> dict[str, float]:
+        if not self.trl.lr_scheduler.last_epoch % AFRESH_EVERY:
+            self.network.activations.follow({})
         metrics = await compute(lambda: self.backward(*parts) | self._update(), "the update", TO_LOWER)
         return {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
 
@@ -281,6 +286,8 @@ class TrlLearner(Learner):
             optimizer.zero_grad()
         elif 0 < limit < norm:
             torch._foreach_mul_(gradients, limit / (norm.item() + 1e-6))
+        if self.network.activations.tokens:
+            metrics["tokens/reused"] = self.network.activations.reused_tokens
         self.network.activations.follow({})  # they belong to these weights
         optimizer.step()  # it passes over parameters that have no gradient
         schedule.step()

@@ -10,8 +10,9 @@ import pytest
 import torch
 from builders import as_row, forked_rows, gradient_after, random_requests, sample
 from families import FAMILIES, make_family
-from helpers import make_learner, need
+from helpers import lines, make_learner, need
 from torch import nn
+from transformers.models.llama import modeling_llama
 
 from rlexp.models import cpu
 from rlexp.models.activations import Activations
@@ -19,7 +20,6 @@ from rlexp.models.attention import AttentionPlan, Scores
 from rlexp.models.kernels import library, pointwise
 from rlexp.models.kernels.attention import KernelPlan
 from rlexp.models.packing import tree_packs
-from rlexp.plan.memory import GB, Footprint, Shape
 
 
 @pytest.fixture(autouse=True)
@@ -107,12 +107,29 @@ def test_the_usual_families_use_every_kernel(monkeypatch, kind):
     assert used >= {"linear", "attend", "norm", "swiglu", "rotate", "softmax", *backward}
 
 
+def test_the_rotation_and_its_gradient_are_llamas_and_other_calls_are_passed_on(width):
+    torch.manual_seed(0)
+    states = [torch.randn(1, 5, heads, 64).transpose(1, 2).requires_grad_() for heads in (4, 2)]
+    angles = torch.randn(2, 1, 5, 64)
+    slopes = [torch.randn_like(state) for state in states]
+
+    def plain(query, key, cos, sin):
+        return [state * cos + modeling_llama.rotate_half(state) * sin for state in (query, key)]
+
+    other = Mock()
+    results = [pointwise._rotary(other, *states, *angles), plain(*states, *angles)]
+    torch.testing.assert_close(*[[*outputs, *torch.autograd.grad(outputs, states, slopes)] for outputs in results])
+    assert not other.called
+    pointwise._rotary(other, states[0], cos=1, sin=2)  # as Qwen4's indexer calls it
+    other.assert_called_once_with(states[0], cos=1, sin=2)
+
+
 def test_without_gcc_a_run_says_that_it_is_slower_and_goes_on(tiny, monkeypatch, rebuilt, caplog):
     monkeypatch.setenv("PATH", "")
     library._library.cache_clear()
     learner = make_learner(tiny)
     assert not learner.network.linears.has_kernels
-    assert "gcc could not build" in caplog.text
+    assert "which need gcc" in caplog.text
     assert learner.backward(forked_rows(0))["tokens/trained"]
 
 
@@ -192,14 +209,37 @@ def test_a_reference_without_its_adapters_reuses_nothing():
     assert torch.equal(gradient(learner, rows)[0], afresh(learner, rows)[0])
 
 
-def test_activations_take_a_quarter_of_the_spare_memory_and_no_more_than_a_step_needs():
-    sizes = {"layers": 30, "hidden": 576, "heads": 9, "inner": 1536, "vocabulary": 49152, "cached": 30 * 384}
-    shape = Shape(parameters=135_000_000, adapted=0, context=8192, **sizes)
-    learner = {"gpus": 0, "ranks": 1, "width": 4, "lora_rank": 0, "optimizer_bytes": 8, "has_reference": False}
-    tokens = {"prompt_tokens": 50, "episode_tokens": 0, "step_tokens": 4000, "pack_tokens": 1024, "cache_tokens": 9000}
-    footprint = Footprint(shape=shape, room=64 * GB, server=None, **learner, **tokens)
-    assert footprint.kept_tokens == 4050
-    # A token's seven linear layers have 5,184 outputs.
-    assert replace(footprint, room=footprint.update + 4 * GB).kept_tokens == GB // (30 * 5184 * 4)
-    for change in ({"room": GB}, {"gpus": 1}, {"ranks": 2}, {"cache_tokens": None}):
-        assert replace(footprint, **change).kept_tokens == 0
+@pytest.mark.parametrize("rank", [0, 4])
+def test_the_tables_take_a_quarter_of_the_spare_memory_and_no_more_than_a_step_needs(rank):
+    learner = make_learner(make_family("llama"), lora_rank=rank)
+    model = learner.network.model
+    assert Activations.of(model, 300, 1e12).tokens == 300
+    kept = learner.network.activations = Activations.of(model, 10**6, 40e6)
+    sampled_rows(learner, 0)
+    assert 9.9e6 < sum(table.nbytes for table in kept.tables.values()) <= 10e6
+
+
+def test_nothing_is_kept_while_other_programs_hold_the_memory(monkeypatch):
+    learner = make_learner(make_family("llama"))
+    kept = learner.network.activations = Activations.of(learner.network.model, 2000, 1e12)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: Mock(available=1000))
+    sampled_rows(learner, 0)
+    assert not kept.tables
+
+
+def test_nothing_is_kept_where_a_rotation_depends_on_the_batch():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    learner = make_learner(make_family("llama", rope_parameters=rope))
+    assert Activations.of(learner.network.model, 2000, 1e12).tokens == 0
+
+
+def test_a_run_reuses_from_its_second_update_and_ends_as_one_that_does_not(rlexp, toy):
+    runs = []
+    for reuse in (True, False):
+        done = rlexp(*toy, "trainer.steps=4", f"backend.reuse_activations={reuse}", f"output_dir={reuse}")
+        assert done.status == 0, done.err
+        runs.append(lines(f"{reuse}/metrics.jsonl"))
+    assert [step["grad_norm"] for step in runs[0]] == pytest.approx([step["grad_norm"] for step in runs[1]], rel=1e-5)
+    assert runs[0][0]["tokens/computed"] > runs[0][0]["tokens/reused"] == 0
+    assert sum(step["tokens/reused"] for step in runs[0]) == sum(step["tokens/computed"] for step in runs[0][1:]) > 0
+    assert not any("tokens/reused" in step for step in runs[1])

@@ -12,6 +12,9 @@ from rlexp.models.attention import Scores
 from rlexp.models.kernels.library import VECTOR, address, call
 from rlexp.models.tree import Branch, Tables
 
+# Each has a gradient of its own for all keys and values.
+BACKWARD_THREADS = 8
+
 
 def takes(key_size: int, value_size: int) -> bool:
     return key_size == value_size and not key_size % VECTOR
@@ -76,7 +79,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value = ctx.saved_tensors
-        threads = torch.get_num_threads()
+        threads = min(torch.get_num_threads(), BACKWARD_THREADS)
         for_query = torch.empty_like(query)
         for_keys, for_values = key.new_zeros(2, threads, *key.shape)
         layer = ctx.plan.layer(ctx.scores, query, key, value)

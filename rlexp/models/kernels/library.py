@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from rlexp.core.errors import describe, shorten
-from rlexp.core.files import cache_folder
+from rlexp.core.files import cache_folder, sync
 from rlexp.core.seeds import digest
 
 log = logging.getLogger(__name__)
@@ -25,11 +25,11 @@ SECONDS = 120
 SWITCH = "RLEXP_KERNELS"
 # Sizes that the kernels take in vectors must be multiples of the widest.
 VECTOR = 16
+SUITS = platform.system() == "Linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def usable() -> bool:
-    suits = platform.system() == "Linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return suits and os.environ.get(SWITCH) != "0" and _library() is not None
+    return SUITS and os.environ.get(SWITCH) != "0" and _library() is not None
 
 
 def call(name: str, *arguments: Any) -> None:
@@ -58,7 +58,11 @@ def _library() -> ctypes.CDLL | None:
         return ctypes.CDLL(str(_built()))
     except (OSError, subprocess.SubprocessError) as error:
         cause = shorten(getattr(error, "stderr", None) or describe(error), 300)
-        log.warning("Steps on this CPU take up to twice as long, as gcc could not build rlexp's kernels: %s", cause)
+        log.warning(
+            "Steps take up to twice as long without rlexp's CPU kernels, which need gcc and the folder %s: %s",
+            cache_folder("kernels"),
+            cause,
+        )
         return None
 
 
@@ -71,6 +75,7 @@ def _built() -> Path:
         built.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=built.parent) as folder:
             _gcc(*(file for file in files if file.suffix == ".c"), "-lm", "-o", Path(folder, built.name))
+            sync(Path(folder, built.name))
             Path(folder, built.name).replace(built)
     return built
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from rlexp.models.kernels.library import VECTOR, call
+from rlexp.models.kernels.library import VECTOR, call, usable
 
 ROTARY = "apply_rotary_pos_emb"
 
@@ -54,12 +54,15 @@ def softmax(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return probs, normalizers, entropies
 
 
-def _rotary(plain: Callable[..., Any], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, **options: Any) -> Any:
+def _rotary(plain: Callable[..., Any], *given: Any, **options: Any) -> Any:
     """Any model of the family may call it, so all but one sequence in fp32 on a CPU goes the usual way."""
-    rows, _, tokens, size = query.shape
-    fits = rows == 1 and cos.shape == (1, tokens, size) and not (size % (2 * VECTOR) or options or cos.requires_grad)
-    if not (fits and type(query) is Tensor and query.is_cpu and query.dtype is key.dtype is cos.dtype is torch.float32):
-        return plain(query, key, cos, sin, **options)
+    if options or len(given) != 4 or not usable():
+        return plain(*given, **options)
+    query, key, cos, sin = given
+    fits = query.dim() == 4 and len(query) == 1 and cos.shape == (1, *query.shape[2:])
+    is_plain = type(query) is Tensor and query.is_cpu and query.dtype is key.dtype is cos.dtype is torch.float32
+    if not (fits and is_plain) or query.size(-1) % (2 * VECTOR) or cos.requires_grad:
+        return plain(*given)
     rotate = _Rotation.apply if torch.is_grad_enabled() else _Rotation.forward
     return rotate(query, cos, sin, 0), rotate(key, cos, sin, 0)
 
