@@ -59,7 +59,7 @@ def _library() -> ctypes.CDLL | None:
     except (OSError, subprocess.SubprocessError) as error:
         cause = shorten(getattr(error, "stderr", None) or describe(error), 300)
         log.warning(
-            "Steps take up to twice as long without rlexp's CPU kernels, which need gcc and the folder %s: %s",
+            "Steps are slower without rlexp's CPU kernels, which need gcc and the folder %s: %s",
             cache_folder("kernels"),
             cause,
         )
