@@ -113,20 +113,20 @@ class Footprint:
         return (frozen + state) / self._shards + buckets + OVERHEAD
 
     @property
+    def _gradient(self) -> float:
+        return 4 * self.shape.trained(self.lora_rank) / self._shards
+
+    @property
     def state_bytes(self) -> int:
         """The least that an update allocates."""
-        return int(self.resting - OVERHEAD + 4 * self.shape.trained(self.lora_rank) / self._shards)
+        return int(self.resting - OVERHEAD + self._gradient)
 
     @property
     def update(self) -> float:
         """Counted on fake tensors, with layers that are not compiled."""
-        shape = self.shape
-        per_weight = 4 / self._shards  # the gradient
-        if self._shards == 1 and self.width == 2:
-            per_weight += 2  # autocast's bf16 copy of the weights
-        return (
-            self.resting + per_weight * shape.trained(self.lora_rank) + self._activations + self._head + self._gathered
-        )
+        # Autocast's bf16 copy of the weights.
+        copy = 2 * self.shape.trained(self.lora_rank) if self._shards == 1 and self.width == 2 else 0
+        return self.resting + self._gradient + copy + self._activations + self._head + self._gathered
 
     @property
     def _pass_tokens(self) -> int:

@@ -20,6 +20,7 @@ from rlexp.models.attention import AttentionPlan, Scores
 from rlexp.models.kernels import library, pointwise
 from rlexp.models.kernels.attention import KernelPlan
 from rlexp.models.packing import tree_packs
+from rlexp.plan.memory import GB, Footprint, Shape
 
 
 @pytest.fixture(autouse=True)
@@ -207,6 +208,21 @@ def test_a_reference_without_its_adapters_reuses_nothing():
     learner.network.activations = Activations(2000)
     rows = sampled_rows(learner, 0)
     assert torch.equal(gradient(learner, rows)[0], afresh(learner, rows)[0])
+
+
+def test_a_plan_offers_a_steps_tokens_and_its_spare_memory_to_one_rank_on_a_cpu():
+    sizes = {"layers": 30, "hidden": 576, "heads": 9, "inner": 1536, "vocabulary": 49152, "cached": 30 * 384}
+    shape = Shape(parameters=135_000_000, adapted=0, context=8192, **sizes)
+    learner = {"gpus": 0, "ranks": 1, "width": 4, "lora_rank": 0, "optimizer_bytes": 8, "has_reference": False}
+    tokens = {"prompt_tokens": 50, "episode_tokens": 0, "step_tokens": 4000, "pack_tokens": 1024, "cache_tokens": 9000}
+    footprint = Footprint(shape=shape, room=64 * GB, server=None, **learner, **tokens)
+    assert footprint.kept_tokens == 4050
+    assert footprint.state_bytes == 16 * 135_000_000
+    assert replace(footprint, room=footprint.update + 4 * GB).spare_bytes == 4 * GB
+    for room in (GB, None):
+        assert replace(footprint, room=room).spare_bytes == 0
+    for change in ({"gpus": 1}, {"ranks": 2}, {"cache_tokens": None}):
+        assert replace(footprint, **change).kept_tokens == 0
 
 
 @pytest.mark.parametrize("rank", [0, 4])
