@@ -55,6 +55,9 @@ class PipedProcess:
         )
         return cls(child)
 
+    def on_exit(self, callback: Callable[[], object]) -> None:
+        self._draining.add_done_callback(lambda _: callback())
+
     @property
     def pid(self) -> int:
         return self._child.pid

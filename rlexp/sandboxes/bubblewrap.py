@@ -5,7 +5,7 @@ import os
 import shlex
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from rlexp.core.waiting import call
 from rlexp.runtime.process import NoReply, PipedProcess
 from rlexp.sandboxes.box import GuestBox
 from rlexp.sandboxes.guest.shield import seccomp
-from rlexp.sandboxes.identity import OPT_OUT, SPARE_USERS, become, bwrap, hand_over
+from rlexp.sandboxes.identity import BOX_USERS, OPT_OUT, become, bwrap, claim_user, hand_over
 from rlexp.sandboxes.link import PYTHON_OPTIONS, launch
 from rlexp.sandboxes.pooled import Pooled
 from rlexp.sandboxes.setup import kit_steps, run, set_up
@@ -87,7 +87,12 @@ class Bubblewrap(Pooled):
         await probe.kill()
 
     async def spawn(self, command: Command) -> PipedProcess:
-        isolation, drop_root = _identity()
+        with ExitStack() as held:
+            process = await self._spawn(command, *_identity(held))
+            process.on_exit(held.pop_all().close)
+        return process
+
+    async def _spawn(self, command: Command, isolation: list[str], drop_root: list[str]) -> PipedProcess:
         # RLIMIT_DATA, unlike RLIMIT_AS, leaves out read-only mappings of libraries.
         limits = ["prlimit", f"--data={command.memory_mb << 20}", f"--nproc={command.processes}", "--core=0"]
         start = [bwrap(), "--die-with-parent", "--new-session", *isolation]
@@ -159,7 +164,7 @@ class Bubblewrap(Pooled):
     async def _box(
         self, spec: Spec, mounts: list[Mount], *, building: bool = False, size: int = 0
     ) -> AsyncIterator[GuestBox]:
-        user = next(SPARE_USERS)
+        user = next(BOX_USERS)
         mounts = mounts + [Mount(path, str(path)) for path in self.readable]
         for mount in mounts:
             if mount.writable:
@@ -193,7 +198,7 @@ class Bubblewrap(Pooled):
         return [Mount(Path(name), name) for name in names if os.path.exists(name)]
 
 
-def _identity() -> tuple[list[str], list[str]]:
+def _identity(held: ExitStack) -> tuple[list[str], list[str]]:
     """bwrap's options, and a prefix for the command.
 
     The process limit does not bind root, even inside a user namespace. So root becomes a spare user, and
@@ -203,4 +208,4 @@ def _identity() -> tuple[list[str], list[str]]:
         return ["--unshare-all"], []
     namespaces = ["--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
     capabilities = ["--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
-    return namespaces + capabilities, become(next(SPARE_USERS), needed=())
+    return namespaces + capabilities, become(claim_user(held), needed=())

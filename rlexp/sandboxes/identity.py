@@ -4,16 +4,21 @@ import itertools
 import os
 import random
 import shutil
+import socket
 import stat
 import sys
 from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from rlexp.core.errors import UserError
+from rlexp.core.errors import Fault, UserError
 
 OPT_OUT = "To run model output with no isolation at all, set sandbox=subprocess."
-# A range of user ids that distributions leave unassigned.
-SPARE_USERS = itertools.cycle(random.sample(range(60600, 61100), 500))
+# Ranges of user ids that distributions leave unassigned.
+SPARE_COUNT = 500
+SPARE_USERS = itertools.cycle(random.sample(range(60600, 60600 + SPARE_COUNT), SPARE_COUNT))
+# Boxes may share an id, as each has a user namespace in which its processes are counted.
+BOX_USERS = itertools.cycle(random.sample(range(61100, 61184), 84))
 
 
 def bwrap() -> str:
@@ -22,6 +27,18 @@ def bwrap() -> str:
     if not (program := shutil.which("bwrap")):
         raise UserError(f"The sandbox needs bubblewrap. Install it (apt install bubblewrap). {OPT_OUT}")
     return program
+
+
+def claim_user(held: ExitStack) -> int:
+    """A user id that no other sandbox has, in any run, until `held` closes. The process cap counts by user."""
+    claim = held.enter_context(socket.socket(socket.AF_UNIX))
+    for user in itertools.islice(SPARE_USERS, SPARE_COUNT):
+        with suppress(OSError):
+            claim.bind(f"\0rlexp-user-{user}")  # an abstract name, which the kernel frees even after a crash
+            return user
+    raise Fault(
+        f"All {SPARE_COUNT} user ids for root's sandboxes are taken. Use fewer workers, or run as another user."
+    )
 
 
 def become(user: int, needed: Iterable[Path]) -> list[str]:

@@ -1,18 +1,22 @@
 """Each probe runs inside the sandbox, against decoys that the test itself sets up."""
 
 import asyncio
+import itertools
 import os
 import shutil
 import socket
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from helpers import descendants, need, running, wait_for
 
 from rlexp import UserError
+from rlexp.core.errors import Fault
 from rlexp.core.sandbox import Command
 from rlexp.runtime.process import NoReply, PipedProcess
+from rlexp.sandboxes import identity
 from rlexp.sandboxes.bubblewrap import Bubblewrap
 from rlexp.sandboxes.unisolated import Subprocess
 
@@ -90,9 +94,13 @@ result += [libc.unshare(0x10000000), int(open("/proc/self/oom_score_adj").read()
     assert run(code) == [-1, -1, -1, -1, -1, 1000]
 
 
-def test_processes_are_capped_for_each_sandbox_and_none_survives(bubblewrap):
+def test_processes_are_capped_for_each_sandbox_and_none_survives(bubblewrap, monkeypatch):
     async def main():
-        first, second = [await spawn(Bubblewrap(), processes=10) for _ in range(2)]
+        users = list(itertools.islice(identity.SPARE_USERS, 500))
+        monkeypatch.setattr(identity, "SPARE_USERS", iter(users))
+        first = await spawn(Bubblewrap(), processes=10)
+        monkeypatch.setattr(identity, "SPARE_USERS", iter(users))  # as another run that draws the same ids
+        second = await spawn(Bubblewrap(), processes=10)
         forked = [(await process.ask(FORKS, 20))["result"] for process in (first, second)]
         pids = descendants(first.pid) + descendants(second.pid)
         await first.kill()
@@ -100,9 +108,19 @@ def test_processes_are_capped_for_each_sandbox_and_none_survives(bubblewrap):
         return forked, pids
 
     forked, pids = asyncio.run(main())
-    assert all(7 <= count <= 9 for count in forked)
+    assert 7 <= min(forked) <= max(forked) <= 9
     assert len(pids) > sum(forked)
     wait_for(lambda: not any(map(running, pids)), 10)
+
+
+def test_a_sandbox_that_ends_gives_its_user_id_back(bubblewrap, monkeypatch):
+    need(os.geteuid() == 0, "only root's sandboxes take a user id")
+    with ExitStack() as held:
+        user = identity.claim_user(held)
+        monkeypatch.setattr(identity, "SPARE_USERS", itertools.repeat(user))
+        with pytest.raises(Fault, match="sandboxes are taken"):
+            run("result = 1")
+    assert [run("result = os.getuid()") for _ in range(2)] == [user, user]
 
 
 def test_the_caps_hold_for_a_user_who_is_not_root(bubblewrap, monkeypatch):
