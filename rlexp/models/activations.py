@@ -6,7 +6,8 @@ rounding of the layers that torch computes, such as experts.
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import numpy as np
 import psutil
@@ -22,17 +23,16 @@ SPARE_SHARE = 0.25
 MOVING_ROTATIONS = ("dynamic", "longrope")
 # From a layer's input, and where to write if anywhere.
 Product = Callable[[Tensor, Tensor | None], Tensor]
-
-
-class Pass(Protocol):
-    def output(self, module: nn.Linear, x: Tensor, product: Product) -> Tensor: ...
+# Gives a layer's output for an input, during one pass.
+Pass = Callable[[nn.Linear, Tensor, Product], Tensor]
 
 
 class Activations:
     """A table for each layer, with a row for each token. When they are full, the oldest rows are used again."""
 
-    def __init__(self, tokens: int, token_bytes: int = 0) -> None:
+    def __init__(self, tokens: int, token_bytes: int = 0, head: nn.Module | None = None) -> None:
         self.tables: dict[nn.Module, Tensor] = {}
+        self.logits = Logits(head, tokens)
         self.tokens = tokens
         self._token_bytes = token_bytes
         # The rows that were ever written. Only they take memory.
@@ -41,12 +41,13 @@ class Activations:
 
     @classmethod
     def of(cls, model: Any, tokens: int, spare_bytes: float) -> "Activations":
-        modules = list(model.get_decoder().modules())
+        head = model.get_output_embeddings()
+        modules = [*model.get_decoder().modules(), head]
         token_bytes = 4 * sum(module.out_features for module in modules if type(module) is nn.Linear)
         rotations = str([getattr(module, "rope_type", "") for module in modules])
         if not token_bytes or any(kind in rotations for kind in MOVING_ROTATIONS):
             return cls(0)
-        return cls(min(tokens, int(SPARE_SHARE * spare_bytes / token_bytes)), token_bytes)
+        return cls(min(tokens, int(SPARE_SHARE * spare_bytes / token_bytes)), token_bytes, head)
 
     def follow(self, children: dict[tuple[int, int], int]) -> None:
         """Forgets all. From now on, slots are those of this trie, which maps a slot and a token to the next slot."""
@@ -54,6 +55,7 @@ class Activations:
         self._slots = np.full(self.tokens, NOWHERE)
         self._next = 0
         self._passes = 0
+        self.logits.forget()
         self.reused_tokens = 0
         # The passes in which each layer was kept.
         self.written: Counter[nn.Module] = Counter()
@@ -70,6 +72,9 @@ class Activations:
         self._slots[start : self._next] = slots
         self._passes += 1
         return _Keeping(self, start, len(slots))
+
+    def for_head(self, samples: bool) -> Pass:
+        return partial(self.logits.keep, self._touched) if samples else self.logits.reuse
 
     def _has_room(self, rows: int) -> bool:
         """A plan does not know what other programs take, such as the other jobs of a sweep."""
@@ -103,7 +108,7 @@ class _Keeping:
         self._shape = (1, tokens)
         self._called: set[nn.Module] = set()
 
-    def output(self, module: nn.Linear, x: Tensor, product: Product) -> Tensor:
+    def __call__(self, module: nn.Linear, x: Tensor, product: Product) -> Tensor:
         if not _is_kept(module, x, self._shape, self._called):
             return product(x, None)
         self._activations.written[module] += 1
@@ -117,18 +122,55 @@ class _Keeping:
 class _Reusing:
     def __init__(self, tables: dict[nn.Module, Tensor], rows: Tensor) -> None:
         self._tables = tables
-        self._rows = rows.clamp(min=0)
-        self._missing = (rows < 0).nonzero()[:, 0]
+        self._rows = rows
         self._called: set[nn.Module] = set()
 
-    def output(self, module: nn.Linear, x: Tensor, product: Product) -> Tensor:
+    def __call__(self, module: nn.Linear, x: Tensor, product: Product) -> Tensor:
         if not (_is_kept(module, x, (1, len(self._rows)), self._called) and module in self._tables):
             return product(x, None)
-        output = x.new_empty(1, len(self._rows), module.out_features)
-        torch.index_select(self._tables[module][0], 0, self._rows, out=output[0])
-        if len(self._missing):
-            output[0].index_copy_(0, self._missing, product(x[0].index_select(0, self._missing), None))
+        return _gathered(self._tables[module], self._rows, x, product)
+
+
+class Logits:
+    """The head's outputs. It is given only some tokens, and in chunks, so a row is found by the bytes of its input."""
+
+    def __init__(self, head: nn.Module | None, tokens: int) -> None:
+        self._head = head
+        self.table = torch.empty(tokens, head.out_features if type(head) is nn.Linear else 0)
+        self.forget()
+
+    def forget(self) -> None:
+        self._inputs: dict[int, bytes] = {}
+        self._next = 0
+
+    def keep(self, most_rows: int, module: nn.Linear, x: Tensor, product: Product) -> Tensor:
+        output = product(x, None)
+        if module is self._head and len(x) <= most_rows:
+            start = self._next if self._next + len(x) <= most_rows else 0
+            self._next = start + len(x)
+            self.table[start : self._next] = output
+            self._inputs.update(enumerate(_as_bytes(x), start))
         return output
+
+    def reuse(self, module: nn.Linear, x: Tensor, product: Product) -> Tensor:
+        if module is not self._head or not self._inputs:
+            return product(x, None)
+        row_of = {given: row for row, given in self._inputs.items()}
+        return _gathered(self.table, torch.tensor([row_of.get(given, NOWHERE) for given in _as_bytes(x)]), x, product)
+
+
+def _as_bytes(x: Tensor) -> list[bytes]:
+    return [row.tobytes() for row in x.detach().numpy()]
+
+
+def _gathered(table: Tensor, rows: Tensor, x: Tensor, product: Product) -> Tensor:
+    """A layer's output from these rows of its table. Those that are nowhere are computed."""
+    output = x.new_empty(*x.shape[:-1], table.size(-1))
+    flat = output.flatten(0, -2)
+    torch.index_select(table.flatten(0, -2), 0, rows.clamp(min=0), out=flat)
+    if len(missing := (rows < 0).nonzero()[:, 0]):
+        flat.index_copy_(0, missing, product(x.flatten(0, -2).index_select(0, missing), None))
+    return output
 
 
 def _is_kept(module: nn.Module, x: Tensor, shape: tuple[int, int], called: set[nn.Module]) -> bool:

@@ -3,7 +3,8 @@
 import math
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -38,7 +39,7 @@ class FastLinears:
         usable = wanted and platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
         self.has_kernels = usable and library.usable()
         # The pass under way, if it keeps or reuses outputs.
-        self.current: Pass | None = None
+        self._current: Pass | None = None
         self._modules = [module for module in model.modules() if usable and type(module) is nn.Linear]
         self._packed: dict[nn.Module, Tensor] = {}
         for module in self._modules:
@@ -52,14 +53,22 @@ class FastLinears:
     def unpack(self) -> None:
         self._packed = {}
 
+    @contextmanager
+    def during(self, current: Pass | None) -> Iterator[None]:
+        self._current = current
+        try:
+            yield
+        finally:
+            self._current = None
+
     def _forward(self, module: nn.Linear, x: Tensor) -> Tensor:
         if torch.is_grad_enabled():
             return _Linear.apply(partial(self._output, module), x, module.weight, module.bias)
         return self._output(module, x)
 
     def _output(self, module: nn.Linear, x: Tensor) -> Tensor:
-        if self.current:
-            return self.current.output(module, x, partial(_in_kernel, module))
+        if self._current:
+            return self._current(module, x, partial(_in_kernel, module))
         if self.has_kernels:
             return _in_kernel(module, x, None)
         return _product(x, self._packed.get(module, module.weight) if x.numel() else module.weight, module.bias)

@@ -17,7 +17,8 @@ from rlexp.models.settings import LocalOptions
 
 # Packing the weights costs about what this many passes gain from it.
 PACK_AFTER = 16
-STRETCH = 256
+# It divides the size of most vocabularies.
+STRETCH = 128
 
 
 class LocalSampler:
@@ -113,7 +114,7 @@ class LocalSampler:
             network.linears.pack()
         served, hidden, rows = self._engine.advance(self._waiting)
         if served:
-            logits = network.logits(hidden)
+            logits = network.logits(hidden, samples=True)
             if rows != list(range(len(logits))):
                 logits = logits.index_select(0, torch.tensor(rows, device=logits.device))
             for sequence, token, logprob in zip(served, *_draw(logits, served), strict=True):
@@ -129,7 +130,8 @@ def _draw(logits: Tensor, sequences: list[Sequence]) -> tuple[list[int], list[fl
         if sequence.request.top_p or sequence.request.top_k:
             probs[row] = _truncated(probs[row], sequence.request)
     # First a stretch of the vocabulary, then a token in it. A running sum over all of it would cost more than a layer.
-    stretches = torch.nn.functional.pad(probs, (0, -probs.size(1) % STRETCH)).unflatten(1, (-1, STRETCH))
+    padding = -probs.size(1) % STRETCH
+    stretches = (torch.nn.functional.pad(probs, (0, padding)) if padding else probs).unflatten(1, (-1, STRETCH))
     cumulative = stretches.sum(-1).cumsum(-1)
     total = cumulative[:, -1:]
     if not torch.isfinite(total).all():

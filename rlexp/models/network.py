@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlexp.core.errors import UserError, describe
 from rlexp.models import attention, cpu, scans, varlen
-from rlexp.models.activations import Activations, Pass
+from rlexp.models.activations import Activations
 from rlexp.models.attention import AttentionPlan
 from rlexp.models.kernels import attention as kernel_attention
 from rlexp.models.kernels import pointwise
@@ -75,19 +75,14 @@ class Network:
 
     def tree(self, branches: list[Branch], cache: Cache | None = None) -> Tensor:
         """The last hidden state of each new token, in order. Of a tree that ranks share, this rank's slice."""
-        self.linears.current = self._reuse(branches, samples=cache is not None)
-        try:
+        samples = cache is not None
+        reuse = self.activations.keeping if samples else self.activations.reusing
+        with self.linears.during(reuse(branches) if self._reuses(samples) else None):
             return self._planned(branches, self._plan(branches, cache), cache)
-        finally:
-            self.linears.current = None
 
-    def _reuse(self, branches: list[Branch], samples: bool) -> Pass | None:
-        if not (self.linears.has_kernels and self.activations.tokens):
-            return None
-        if samples:
-            return self.activations.keeping(branches)
+    def _reuses(self, samples: bool) -> bool:
         # Passes with no gradient include those of a reference, with the adapters off.
-        return self.activations.reusing(branches) if torch.is_grad_enabled() else None
+        return self.linears.has_kernels and self.activations.tokens > 0 and (samples or torch.is_grad_enabled())
 
     def _plan(self, branches: list[Branch], cache: Cache | None) -> Any:
         store = cache.keys if cache else None
@@ -112,8 +107,11 @@ class Network:
         no_mask = torch.empty(0, 0, 0, 0, device=self.device)  # transformers leaves a 4-D mask alone
         return self.flat(ids[None], position_ids=positions[None], attention_mask=no_mask, **plans).last_hidden_state[0]
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        with self.autocast():
+    def logits(self, hidden: Tensor, samples: bool = False) -> Tensor:
+        with (
+            self.autocast(),
+            self.linears.during(self.activations.for_head(samples) if self._reuses(samples) else None),
+        ):
             logits = self.head(hidden).float()
         if self.logit_scale != 1:
             logits = logits * self.logit_scale

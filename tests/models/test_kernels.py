@@ -140,12 +140,12 @@ def sampled_rows(learner, seed, **settings):
 
 
 def gradient(learner, rows):
-    """With the tokens that went through a product of the model's body."""
+    """With the tokens that went through a product."""
     tokens = []
     kernel = cpu._in_kernel
 
     def counting(module, x, output):
-        tokens.append(x.shape[:-1].numel() if module is not learner.network.head else 0)
+        tokens.append(x.shape[:-1].numel())
         return kernel(module, x, output)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -167,7 +167,7 @@ def afresh(learner, rows):
 )
 def test_reuse_saves_products_and_leaves_the_gradient_as_it_is(kind, trainer):
     learner = make_learner(make_family(kind), pack_tokens=100, **trainer)
-    learner.network.activations = Activations(2000)
+    learner.network.activations = Activations(2000, head=learner.network.head)
     rows = sampled_rows(learner, 0)
     found, tokens = gradient(learner, rows)
     expected, all_tokens = afresh(learner, rows)
@@ -179,7 +179,7 @@ def test_reuse_saves_products_and_leaves_the_gradient_as_it_is(kind, trainer):
 def test_reuse_changes_no_bit_through_evictions_a_full_table_and_rows_from_elsewhere(monkeypatch, seed):
     monkeypatch.setattr("rlexp.models.engines.PREFILL_TOKENS", 40)
     learner = make_learner(make_family("llama"), pack_tokens=150)
-    learner.network.activations = Activations([2000, 150, 60][seed % 3])
+    learner.network.activations = Activations([2000, 150, 60][seed % 3], head=learner.network.head)
     rows = sampled_rows(learner, seed, cache_tokens=[9000, 150][seed % 2]) + forked_rows(seed)[: seed // 6]
     found, tokens = gradient(learner, rows)
     expected, all_tokens = afresh(learner, rows)
@@ -191,7 +191,7 @@ def test_reuse_changes_no_bit_through_evictions_a_full_table_and_rows_from_elsew
 @pytest.mark.parametrize("change", ["step", "load", "in place"])
 def test_nothing_is_reused_once_it_is_out_of_date(tmp_path, change):
     learner = make_learner(make_family("llama"), lr=0.05)
-    learner.network.activations = Activations(2000)
+    learner.network.activations = Activations(2000, head=learner.network.head)
     asyncio.run(learner.save(tmp_path))
     asyncio.run(learner.step(forked_rows(0)))
     if change == "in place":
@@ -205,7 +205,7 @@ def test_nothing_is_reused_once_it_is_out_of_date(tmp_path, change):
 def test_a_reference_without_its_adapters_reuses_nothing():
     learner = make_learner(make_family("llama"), lora_rank=4, kl=1.0)
     gradient_after(learner, forked_rows(0))
-    learner.network.activations = Activations(2000)
+    learner.network.activations = Activations(2000, head=learner.network.head)
     rows = sampled_rows(learner, 0)
     assert torch.equal(gradient(learner, rows)[0], afresh(learner, rows)[0])
 
@@ -232,7 +232,7 @@ def test_the_tables_take_a_quarter_of_the_spare_memory_and_no_more_than_a_step_n
     assert Activations.of(model, 300, 1e12).tokens == 300
     kept = learner.network.activations = Activations.of(model, 10**6, 40e6)
     sampled_rows(learner, 0)
-    assert 9.9e6 < sum(table.nbytes for table in kept.tables.values()) <= 10e6
+    assert 9.9e6 < sum(table.nbytes for table in (*kept.tables.values(), kept.logits.table)) <= 10e6
 
 
 def test_nothing_is_kept_while_other_programs_hold_the_memory(monkeypatch):
