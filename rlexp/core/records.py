@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import cycle, islice
 from typing import Any, Literal
 
 from rlexp.core.secrets import redact
@@ -329,6 +330,13 @@ class Group:
     split: Split = "train"
     # From its start to its last score.
     seconds: float = 0
+    # The episodes that adaptive sampling left out.
+    skipped: int = 0
+
+    def as_whole(self) -> "Group":
+        """For means, in which every task should weigh the same: its episodes stand in for the skipped ones."""
+        episodes = list(islice(cycle(self.episodes), len(self.episodes) + self.skipped))
+        return replace(self, episodes=episodes, skipped=0)
 
     @property
     def oldest_version(self) -> int | None:

@@ -30,9 +30,9 @@ Pass = Callable[[nn.Linear, Tensor, Product], Tensor]
 class Activations:
     """A table for each layer, with a row for each token. When they are full, the oldest rows are used again."""
 
-    def __init__(self, tokens: int, token_bytes: int = 0, head: nn.Module | None = None) -> None:
+    def __init__(self, tokens: int, token_bytes: float = 0, logits: "Logits | None" = None) -> None:
         self.tables: dict[nn.Module, Tensor] = {}
-        self.logits = Logits(head, tokens)
+        self.logits = logits or Logits(None, 0)
         self.tokens = tokens
         self._token_bytes = token_bytes
         # The rows that were ever written. Only they take memory.
@@ -41,13 +41,17 @@ class Activations:
 
     @classmethod
     def of(cls, model: Any, tokens: int, spare_bytes: float) -> "Activations":
-        head = model.get_output_embeddings()
-        modules = [*model.get_decoder().modules(), head]
+        modules = list(model.get_decoder().modules())
         token_bytes = 4 * sum(module.out_features for module in modules if type(module) is nn.Linear)
         rotations = str([getattr(module, "rope_type", "") for module in modules])
-        if not token_bytes or any(kind in rotations for kind in MOVING_ROTATIONS):
+        room = SPARE_SHARE * spare_bytes
+        if not 0 < token_bytes <= room or not tokens or any(kind in rotations for kind in MOVING_ROTATIONS):
             return cls(0)
-        return cls(min(tokens, int(SPARE_SHARE * spare_bytes / token_bytes)), token_bytes, head)
+        tokens = min(tokens, int(room / token_bytes))
+        # The head gets what is left, since a prompt's tokens have no use for it.
+        head = model.get_output_embeddings()
+        logits = Logits(head, min(tokens, int((room - tokens * token_bytes) / (4 * len(head.weight)))))
+        return cls(tokens, token_bytes + logits.table.nbytes / tokens, logits)
 
     def follow(self, children: dict[tuple[int, int], int]) -> None:
         """Forgets all. From now on, slots are those of this trie, which maps a slot and a token to the next slot."""
@@ -74,7 +78,8 @@ class Activations:
         return _Keeping(self, start, len(slots))
 
     def for_head(self, samples: bool) -> Pass:
-        return partial(self.logits.keep, self._touched) if samples else self.logits.reuse
+        rows = len(self.logits.table) * self._touched // self.tokens  # as far as `_has_room` has allowed
+        return partial(self.logits.keep, rows) if samples else self.logits.reuse
 
     def _has_room(self, rows: int) -> bool:
         """A plan does not know what other programs take, such as the other jobs of a sweep."""
@@ -134,9 +139,9 @@ class _Reusing:
 class Logits:
     """The head's outputs. It is given only some tokens, and in chunks, so a row is found by the bytes of its input."""
 
-    def __init__(self, head: nn.Module | None, tokens: int) -> None:
+    def __init__(self, head: nn.Linear | None, tokens: int) -> None:
         self._head = head
-        self.table = torch.empty(tokens, head.out_features if type(head) is nn.Linear else 0)
+        self.table = torch.empty(tokens, head.out_features if head else 0)
         self.forget()
 
     def forget(self) -> None:

@@ -38,7 +38,7 @@ def headline(plan: Plan) -> str:
     each = "demonstrations" if trainer.is_supervised else f"tasks × {trainer.group_size} episodes"
     return (
         f"{settings.model.name} ({weights}) on {_sources(settings)}: {trainer.steps} steps of "
-        f"{trainer.tasks_per_step} {each}, "
+        f"{trainer.groups_per_step} {each}, "
         f"with the {plan.placement.sampler.label or settings.tree['sampler']['type']} sampler"
         + (f", as {reason}" if reason else "")
     )

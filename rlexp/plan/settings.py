@@ -126,7 +126,7 @@ class Settings:
     @property
     def draws(self) -> int:
         """The training tasks that the run takes."""
-        return self.trainer.steps * self.trainer.tasks_per_step
+        return self.trainer.steps * self.trainer.groups_per_step
 
     @property
     def job(self) -> Job:

@@ -30,7 +30,7 @@ class Curriculum:
     def observe(self, groups: Iterable[Group]) -> None:
         try:
             for group in groups:
-                self.env.observe(group, self.progress)
+                self.env.observe(group.as_whole(), self.progress)
             self.progress = _as_stored(self.progress)
         except Exception as error:
             raise Fault(f"The environment's observe failed: {describe(error)}") from error

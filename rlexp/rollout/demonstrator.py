@@ -7,6 +7,7 @@ from rlexp.core.errors import UserError, at
 from rlexp.core.records import THINKING, Call, Group, Message, Score, Split, Task, content_text
 from rlexp.envs.demonstrations import Demonstrations
 from rlexp.models.chat import ChatFormat
+from rlexp.rollout.adaptive import Stages
 from rlexp.rollout.runner import Runs, new_group
 from rlexp.rollout.source_spec import SourceSpec
 from rlexp.rollout.tasks import Tasks
@@ -38,7 +39,7 @@ class Demonstrator:
     name: str
     chat: ChatFormat
 
-    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int, first: int = 0) -> Group:
+    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int, stages: Stages = ()) -> Group:
         group = new_group(self.name, task, split, draw, 1)
         (episode,) = group.episodes
         whole = [*task.messages, *task.answer]

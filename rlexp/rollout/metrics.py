@@ -32,10 +32,9 @@ def episode_means(episodes: list[Episode]) -> dict[str, float]:
     return {name: fmean(numbers) for name, numbers in values.items()}
 
 
-def train_metrics(groups: list[Group], first: int = 0) -> dict[str, float]:
-    """Where a group goes on only if its `first` episodes differ, only those give fair means."""
+def train_metrics(groups: list[Group]) -> dict[str, float]:
     episodes = episodes_of(groups)
-    fair = [episode for group in groups for episode in group.episodes[: first or None]]
+    fair = episodes_of([group.as_whole() for group in groups])
     metrics = episode_means(fair)
     if rewards := [episode.score.value for episode in fair if episode.score]:
         metrics["reward/std"] = pstdev(rewards)

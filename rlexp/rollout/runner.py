@@ -12,6 +12,7 @@ from rlexp.core.records import Episode, Group, Split, Status, Task
 from rlexp.core.secrets import redact
 from rlexp.core.seeds import derive_seed
 from rlexp.core.waiting import deadline, gather
+from rlexp.rollout.adaptive import Stages, is_settled
 from rlexp.rollout.budget import Budget
 from rlexp.rollout.grader import Grader
 from rlexp.rollout.policy import Policies, RoleModels, RolloutPolicy
@@ -33,8 +34,8 @@ class Runs(Protocol):
 
     name: str
 
-    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int, first: int = 0) -> Group:
-        """If the `first` so many episodes earn the same, the group ends with them."""
+    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int, stages: Stages = ()) -> Group:
+        """The group ends at the first of the `stages` at which it is settled."""
 
 
 class Runner:
@@ -44,8 +45,8 @@ class Runner:
         self._agent = agent
         self._models = models
 
-    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int, first: int = 0) -> Group:
-        return await self.play([self._agent] * size, task, split, draw, seed, split == "eval", first)
+    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int, stages: Stages = ()) -> Group:
+        return await self.play([self._agent] * size, task, split, draw, seed, split == "eval", stages)
 
     async def play(
         self,
@@ -55,7 +56,7 @@ class Runner:
         draw: int,
         seed: int,
         in_evaluation: bool = False,
-        first: int = 0,
+        stages: Stages = (),
     ) -> Group:
         """A group with an episode of each."""
         started = time.perf_counter()
@@ -68,12 +69,14 @@ class Runner:
             act = partial(self._act, agents[index], derive_seed(seed, group.id, index), draw)
             return self._grader.episode(group.episodes[index], act)
 
-        first = 0 if self._grader.scores_groups else first  # an episode's own score is then not its last
-        await gather(map(play, range(first)))
-        opening = replace(group, episodes=group.episodes[:first])
-        if first and len(opening.rewards) == first and not opening.rewards_differ:
-            group = opening
-        await gather(map(play, range(first, len(group.episodes))))
+        played = 0
+        for count in () if self._grader.scores_groups else stages:  # an episode's own score is then not its last
+            await gather(map(play, range(played, count)))
+            played = count
+            if is_settled(opening := replace(group, episodes=group.episodes[:count], skipped=len(agents) - count)):
+                group = opening
+                break
+        await gather(map(play, range(played, len(group.episodes))))
         await self._grader.group(group)
         return replace(group, seconds=time.perf_counter() - started)
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from rlexp.core.records import Group
+from rlexp.rollout.adaptive import Stages
 from rlexp.rollout.runner import Runs
 from rlexp.rollout.task_stream import TaskStream
 
@@ -59,8 +60,8 @@ class SampledSource(Source):
     runner: Runs
     group_size: int
     landed: asyncio.Event
-    # Above 0, sampling is adaptive: tasks are passed over, and a group may end after so many episodes.
-    first: int = 0
+    # If there are any, sampling is adaptive: tasks are passed over, and a group may end early.
+    stages: Stages = ()
     _work: dict[PendingGroup, asyncio.Task[Group]] = field(default_factory=dict)
 
     def collect(self) -> None:
@@ -76,9 +77,11 @@ class SampledSource(Source):
 
     def top_up(self, count: int, version: int) -> None:
         for _ in range(count):
-            number = self.stream.draw_by_history() if self.first else self.stream.draw()
+            number = self.stream.draw_by_history() if self.stages else self.stream.draw()
             self.pending_groups.append(pending := PendingGroup(number, version))
-            self._work[pending] = asyncio.create_task(self.stream.run(self.runner, number, self.group_size, self.first))
+            self._work[pending] = asyncio.create_task(
+                self.stream.run(self.runner, number, self.group_size, self.stages)
+            )
             self._work[pending].add_done_callback(lambda _: self.landed.set())
 
     def group(self, pending: PendingGroup) -> Group:
@@ -86,7 +89,7 @@ class SampledSource(Source):
 
     def consume(self, pending_groups: Collection[PendingGroup]) -> None:
         super().consume(pending_groups)
-        for pending in pending_groups if self.first else ():
+        for pending in pending_groups if self.stages else ():
             self.stream.note(pending.number, self.group(pending))
         self.stream.consume(pending.number for pending in pending_groups)
         for pending in pending_groups:

@@ -9,6 +9,7 @@ from rlexp.core.components import Environment
 from rlexp.core.errors import UserError
 from rlexp.core.records import Group, Task
 from rlexp.core.seeds import derive_seed
+from rlexp.rollout.adaptive import Stages
 from rlexp.rollout.curriculum import Curriculum
 from rlexp.rollout.runner import Runs
 from rlexp.rollout.tasks import Tasks
@@ -52,12 +53,12 @@ class TaskStream:
         task = self._pending[draw].id
         if group.rewards_differ:
             self._streaks.pop(task, None)
-        elif len(group.rewards) > 1:  # an error says nothing of the task
+        elif len(group.rewards) > 1 or group.skipped:  # an error says nothing of the task
             self._streaks[task] = min(self._streaks.get(task, 0) + 1, MOST_HALVINGS)
 
-    async def run(self, runner: Runs, draw: int, size: int, first: int = 0) -> Group:
+    async def run(self, runner: Runs, draw: int, size: int, stages: Stages = ()) -> Group:
         task = await self.curriculum.adapt(self._pending[draw])
-        return await runner.run(task, "train", draw, size, self._seed, first)
+        return await runner.run(task, "train", draw, size, self._seed, stages)
 
     def consume(self, draws: Iterable[int]) -> None:
         for draw in draws:

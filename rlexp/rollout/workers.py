@@ -14,6 +14,7 @@ from rlexp.core.errors import Fatal, Fault, UserError, describe
 from rlexp.core.placement import Lost, Worker
 from rlexp.core.records import Group, Split, Task
 from rlexp.core.waiting import Backoff, cancel, deadline, gather
+from rlexp.rollout.adaptive import Stages
 from rlexp.rollout.runner import new_group
 
 log = logging.getLogger(__name__)
@@ -171,9 +172,9 @@ class RemoteRunner:
     workers: RolloutWorkers
     clock: Clock
 
-    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int, first: int = 0) -> Group:
+    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int, stages: Stages = ()) -> Group:
         try:
-            return await self.workers.run(self.name, self.clock, task, split, draw, size, seed, first)
+            return await self.workers.run(self.name, self.clock, task, split, draw, size, seed, stages)
         except (Lost, WorkerDown) as error:
             tried = f"Each try at {task.label} lost its worker (runtime.restarts). " if isinstance(error, Lost) else ""
             group = new_group(self.name, task, split, draw, size)

@@ -17,7 +17,7 @@ OPT_OUT = "To run model output with no isolation at all, set sandbox=subprocess.
 # Ranges of user ids that distributions leave unassigned.
 SPARE_COUNT = 500
 SPARE_USERS = itertools.cycle(random.sample(range(60600, 60600 + SPARE_COUNT), SPARE_COUNT))
-# Boxes may share an id, as each has a user namespace in which its processes are counted.
+# Boxes may share an id, as each has a user namespace, in which Linux 5.14 and later count its processes.
 BOX_USERS = itertools.cycle(random.sample(range(61100, 61184), 84))
 
 
@@ -30,7 +30,7 @@ def bwrap() -> str:
 
 
 def claim_user(held: ExitStack) -> int:
-    """A user id that no other sandbox has, in any run, until `held` closes. The process cap counts by user."""
+    """A user id that no other sandbox has, in any run of this network namespace, until `held` closes."""
     claim = held.enter_context(socket.socket(socket.AF_UNIX))
     for user in itertools.islice(SPARE_USERS, SPARE_COUNT):
         with suppress(OSError):

@@ -39,7 +39,7 @@ class Trainer(Options):
     warm_start: Annotated[NonNegativeInt, Derived] = 0
     """Supervised steps on the tasks' demonstrations before RL. `auto` takes them if the pilot finds little signal."""
     tasks_per_step: Annotated[PositiveInt, Derived] = 4
-    """Groups that a step consumes."""
+    """Groups that a step consumes. With `adaptive`, it takes a quarter more."""
     group_size: PositiveInt = 8
     """Episodes of each task."""
     updates_per_step: PositiveInt = 1
@@ -49,7 +49,7 @@ class Trainer(Options):
     refills: int = Field(default=0, ge=0, le=1000)
     """Times that a step may replace its groups whose rewards are all equal with fresh ones."""
     adaptive: bool = False
-    """End a group early if its first half all earn the same, and draw a task less often while its groups do."""
+    """End a group early if the rest would probably earn the same, and spend part of the saving on more tasks."""
 
     max_staleness: NonNegativeInt = 0
     """Steps by which a group's oldest token may lag the weights. Above 0, sampling and scoring overlap the update."""
@@ -147,9 +147,9 @@ class Trainer(Options):
         return self.updates_per_step * self.passes
 
     @property
-    def first_episodes(self) -> int:
-        """Those of a group that decide whether it goes on. 0 if all are always sampled."""
-        return math.ceil(self.group_size / 2) if self.adaptive else 0
+    def groups_per_step(self) -> int:
+        """A group that ends early would now and then have had signal. A quarter more tasks make up for that."""
+        return self.tasks_per_step + self.adaptive * self.tasks_per_step // 4
 
     @property
     def reward_weight(self) -> float:
@@ -204,7 +204,7 @@ class Trainer(Options):
             raise ValueError("adaptive sampling needs larger groups. Set trainer.group_size=4 or more")
         if 0 < self.importance_cap < 1:
             raise ValueError("importance_cap below 1 would shrink every token's gradient. Set it to 0, or 1 or more")
-        if (count := self.tasks_per_step * self.group_size * (self.max_staleness + 1)) > MAX_EPISODES:
+        if (count := self.groups_per_step * self.group_size * (self.max_staleness + 1)) > MAX_EPISODES:
             raise ValueError(
                 f"{count:,} episodes would be held at once, and the limit is {MAX_EPISODES:,}. "
                 "Lower tasks_per_step, group_size or max_staleness"

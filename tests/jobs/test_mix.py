@@ -21,7 +21,7 @@ def simulate(steps, sources, **limits):
     batches, times = [], []
 
     def player(name, seconds):
-        async def run(task, split, draw, size, seed, first):
+        async def run(task, split, draw, size, seed, stages):
             group, version = new_group(name, task, split, draw, size), len(batches)
             await asyncio.sleep(seconds(version))
             for index, episode in enumerate(group.episodes):

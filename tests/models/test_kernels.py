@@ -167,7 +167,7 @@ def afresh(learner, rows):
 )
 def test_reuse_saves_products_and_leaves_the_gradient_as_it_is(kind, trainer):
     learner = make_learner(make_family(kind), pack_tokens=100, **trainer)
-    learner.network.activations = Activations(2000, head=learner.network.head)
+    learner.network.activations = Activations.of(learner.network.model, 2000, 1e12)
     rows = sampled_rows(learner, 0)
     found, tokens = gradient(learner, rows)
     expected, all_tokens = afresh(learner, rows)
@@ -179,7 +179,7 @@ def test_reuse_saves_products_and_leaves_the_gradient_as_it_is(kind, trainer):
 def test_reuse_changes_no_bit_through_evictions_a_full_table_and_rows_from_elsewhere(monkeypatch, seed):
     monkeypatch.setattr("rlexp.models.engines.PREFILL_TOKENS", 40)
     learner = make_learner(make_family("llama"), pack_tokens=150)
-    learner.network.activations = Activations([2000, 150, 60][seed % 3], head=learner.network.head)
+    learner.network.activations = Activations.of(learner.network.model, [2000, 150, 60][seed % 3], 1e12)
     rows = sampled_rows(learner, seed, cache_tokens=[9000, 150][seed % 2]) + forked_rows(seed)[: seed // 6]
     found, tokens = gradient(learner, rows)
     expected, all_tokens = afresh(learner, rows)
@@ -191,7 +191,7 @@ def test_reuse_changes_no_bit_through_evictions_a_full_table_and_rows_from_elsew
 @pytest.mark.parametrize("change", ["step", "load", "in place"])
 def test_nothing_is_reused_once_it_is_out_of_date(tmp_path, change):
     learner = make_learner(make_family("llama"), lr=0.05)
-    learner.network.activations = Activations(2000, head=learner.network.head)
+    learner.network.activations = Activations.of(learner.network.model, 2000, 1e12)
     asyncio.run(learner.save(tmp_path))
     asyncio.run(learner.step(forked_rows(0)))
     if change == "in place":
@@ -202,10 +202,20 @@ def test_nothing_is_reused_once_it_is_out_of_date(tmp_path, change):
     assert torch.equal(gradient(learner, rows)[0], afresh(learner, rows)[0])
 
 
+def test_the_heads_outputs_are_not_reused_once_the_head_alone_has_changed():
+    learner = make_learner(make_family("llama", tie_word_embeddings=False), lr=0.05)
+    learner.network.model.model.requires_grad_(False)
+    asyncio.run(learner.step(forked_rows(0)))
+    learner.network.activations = Activations.of(learner.network.model, 2000, 1e12)
+    rows = sampled_rows(learner, 0)
+    asyncio.run(learner.step(rows))
+    assert torch.equal(gradient(learner, rows)[0], afresh(learner, rows)[0])
+
+
 def test_a_reference_without_its_adapters_reuses_nothing():
     learner = make_learner(make_family("llama"), lora_rank=4, kl=1.0)
     gradient_after(learner, forked_rows(0))
-    learner.network.activations = Activations(2000, head=learner.network.head)
+    learner.network.activations = Activations.of(learner.network.model, 2000, 1e12)
     rows = sampled_rows(learner, 0)
     assert torch.equal(gradient(learner, rows)[0], afresh(learner, rows)[0])
 
@@ -232,7 +242,8 @@ def test_the_tables_take_a_quarter_of_the_spare_memory_and_no_more_than_a_step_n
     assert Activations.of(model, 300, 1e12).tokens == 300
     kept = learner.network.activations = Activations.of(model, 10**6, 40e6)
     sampled_rows(learner, 0)
-    assert 9.9e6 < sum(table.nbytes for table in (*kept.tables.values(), kept.logits.table)) <= 10e6
+    body = sum(table.nbytes for table in kept.tables.values())
+    assert 9.9e6 < body <= body + kept.logits.table.nbytes <= 10e6
 
 
 def test_nothing_is_kept_while_other_programs_hold_the_memory(monkeypatch):

@@ -1,10 +1,18 @@
 """`trainer.adaptive`, on a tiny model."""
 
 from collections import Counter, defaultdict
+from math import log
 from statistics import fmean
 
 import pytest
 from helpers import assert_counts_add_up, lines, write
+
+from rlexp import Environment
+from rlexp.core.records import Call, Episode, Group, Score, Task
+from rlexp.models.network import Network
+from rlexp.rollout.adaptive import is_settled, stages_for
+from rlexp.rollout.curriculum import Curriculum
+from rlexp.rollout.metrics import train_metrics
 
 CODE = """
     import rlexp
@@ -46,11 +54,11 @@ def test_rollouts_go_to_the_tasks_that_teach_and_a_resume_is_exact(train, rlexp)
     train("trainer.steps=24", "output_dir=run")
     assert_counts_add_up("run")
     groups = groups_of("run")
-    assert all(len(own) == (8 if len(set(own[:4])) > 1 else 4) for own in groups.values())
+    assert all(len(own) == (8 if len(set(own[:4])) > 1 else 4) for own in groups.values())  # no reply is likely
     drawn = Counter(int(task[1:]) % 2 for step, _, task in groups if step > 6)
     assert 0 < drawn[0] < drawn[1] / 3
     for line in lines("run/metrics.jsonl"):
-        fair = [fmean(own[:4]) for key, own in groups.items() if key[0] == line["step"]]
+        fair = [fmean(own) for key, own in groups.items() if key[0] == line["step"]]
         assert line["reward/mean"] == pytest.approx(fmean(fair))
     train("trainer.steps=9", "output_dir=halves")
     assert rlexp("resume=halves", "trainer.steps=24").status == 0
@@ -58,15 +66,67 @@ def test_rollouts_go_to_the_tasks_that_teach_and_a_resume_is_exact(train, rlexp)
 
 
 def test_the_first_episodes_are_those_of_a_plain_run_also_in_workers(train):
-    train("trainer.steps=1", "trainer.adaptive=false", "output_dir=plain")
+    train("trainer.steps=1", "trainer.adaptive=false", "trainer.tasks_per_step=5", "output_dir=plain")
     train("trainer.steps=1", "runtime.workers=1", "output_dir=run")
     expected = {key: own if len(set(own[:4])) > 1 else own[:4] for key, own in groups_of("plain").items()}
     assert groups_of("run") == expected != groups_of("plain")
 
 
+@pytest.mark.parametrize(("limit", "size"), [(2, 1), (65, 4)])
+def test_a_sure_model_stops_after_one_short_reply_or_half_of_its_long_ones(train, monkeypatch, limit, size):
+    logits = Network.logits
+    monkeypatch.setattr(Network, "logits", lambda *given, samples=False: logits(*given) * (1e5 if samples else 1))
+    train("trainer.steps=1", f"sampler.max_tokens={limit}", "output_dir=run")
+    assert [len(own) for own in groups_of("run").values()] == [size] * 5
+    assert_counts_add_up("run")
+
+
+def reply(text, probability=None, reward=1, others=()):
+    logprobs = [] if probability is None else [log(probability) / 2]
+    episode = Episode(task=Task(prompt=""), calls=[Call(text=text, logprobs=logprobs)] * 2 + [*others])
+    episode.score = None if reward is None else Score(value=reward)
+    return episode
+
+
+@pytest.mark.parametrize(
+    ("episodes", "settled"),
+    [
+        ([reply("a", 0.91)], True),
+        ([reply("a", 0.89)], False),
+        ([reply("a", 0.5)] * 4, False),
+        ([reply("a", 0.5)] * 3 + [reply("b", 0.45)], True),
+        ([reply("a", 0.5)] * 3 + [reply("b", 0.45, reward=0)], False),
+        ([reply(text, 0.01) for text in "abcd"], True),
+        ([reply(text, 0.01) for text in "abcc"], False),
+        ([reply("a", 0.99, reward=None)], False),
+        ([reply("a")], False),
+        ([reply("a", 0.99, others=[Call(text="a helper's")])], False),
+    ],
+)
+def test_a_group_is_settled_once_its_replies_are_the_likely_ones_or_all_differ(episodes, settled):
+    assert is_settled(Group(episodes=episodes, skipped=8 - len(episodes))) == settled
+
+
+def test_a_group_that_ended_early_weighs_as_a_whole_one_in_means_and_curricula():
+    class Counts(Environment):
+        def observe(self, group, progress):
+            progress["rewards"] = progress.get("rewards", []) + group.rewards
+
+    groups = [Group(episodes=[reply("a")], skipped=7), Group(episodes=[reply("b", reward=n % 2) for n in range(8)])]
+    metrics = train_metrics(groups)
+    assert (metrics["reward/mean"], metrics["episodes/unused"]) == (0.75, 9)
+    curriculum = Curriculum(Counts(), lambda _: False)
+    curriculum.observe(groups)
+    assert fmean(curriculum.progress["rewards"]) == 0.75
+
+
+def test_half_of_an_odd_group_is_rounded_up():
+    assert stages_for(5, 64) == (1, 3)
+
+
 def test_a_reward_for_whole_groups_sees_them_whole(train):
     train("trainer.steps=1", "reward=mine.py:Ranks", "output_dir=run")
-    assert list(groups_of("run").values()) == [list(range(8))] * 4
+    assert list(groups_of("run").values()) == [list(range(8))] * 5
 
 
 @pytest.mark.parametrize("word", ["trainer=reinforce", "trainer.group_size=3", "trainer.credit=discounted"])

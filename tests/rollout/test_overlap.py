@@ -25,7 +25,7 @@ def simulate(steps, seconds_of, signal_of=lambda draw: True, position=None, **li
     """Each group samples a token as it starts, and has as many more as it takes seconds."""
     seen = SimpleNamespace(batches=[], version=0, source=TaskStream(Tasks(Numbers(), 0), 0))
 
-    async def run(task, split, draw, size, seed, first):
+    async def run(task, split, draw, size, seed, stages):
         group, oldest = new_group("n", task, split, draw, size), seen.version
         await asyncio.sleep(seconds := seconds_of(draw))
         for index, episode in enumerate(group.episodes):

@@ -14,6 +14,7 @@ from rlexp.core.waiting import cancel
 from rlexp.envs.remote import Remote
 from rlexp.models.chat import ChatFormat, plain_if_base
 from rlexp.plan.settings import Settings
+from rlexp.rollout.adaptive import Stages
 from rlexp.rollout.diagnostics import TokenLimit
 from rlexp.rollout.evaluation import Evaluation
 from rlexp.rollout.runner import Runs
@@ -42,7 +43,7 @@ class _Examiner:
     queue: ServiceQueue
     patience: float
 
-    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int, first: int = 0) -> Group:
+    async def run(self, task: Task, split: Split, draw: int, size: int, seed: int, stages: Stages = ()) -> Group:
         return await self.queue.evaluate(draw, size, self.patience)
 
 
@@ -141,7 +142,7 @@ class Hosting:
         return Registration(
             wandb_group=folder.resolve().name,
             wandb_project="rlexp",
-            batch_size=trainer.tasks_per_step * trainer.group_size,
+            batch_size=trainer.groups_per_step * trainer.group_size,
             max_token_len=chat.context or -1,
             checkpoint_dir=str(folder.resolve() / "atropos"),
             save_checkpoint_interval=run.checkpoint.every,

@@ -243,10 +243,10 @@ class Loop:
                 episode.fate = "non_finite"
         self.recorder.episodes(batch.all)
         self.recorder.progress.skipped_updates += int(outcome.metrics["non_finite_gradient"])
-        metrics = train_metrics(batch.all, self.options.trainer.first_episodes) | staleness(batch) | outcome.metrics
+        metrics = train_metrics(batch.all) | staleness(batch) | outcome.metrics
         if self.options.trainer.is_supervised:  # a demonstration was neither sampled nor scored
             metrics = {k: v for k, v in metrics.items() if not k.startswith(("reward/", "groups/", "entropy/sampled"))}
-        self._warn_of(diagnostics.warnings(batch.all, self.options.limit))
+        self._warn_of(diagnostics.warnings([group.as_whole() for group in batch.all], self.options.limit))
         return metrics | self.sources.observe(batch)
 
     def _warn_of(self, found: dict[str, str]) -> None:

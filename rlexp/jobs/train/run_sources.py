@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from rlexp.core.errors import UserError
 from rlexp.core.records import Group
 from rlexp.plan.tasks import RunTasks
+from rlexp.rollout.adaptive import stages_for
 from rlexp.rollout.buffer import Batch, Buffer, Limits
 from rlexp.rollout.metrics import train_metrics
 from rlexp.rollout.mix import Mix, MixSettings
@@ -74,14 +75,14 @@ class RunSources:
                 stream=self.streams[spec.name],
                 runner=self.runners[spec.name],
                 group_size=trainer.group_size,
-                first=trainer.first_episodes,
+                stages=stages_for(trainer.group_size, spec.sampler.max_tokens) if trainer.adaptive else (),
                 landed=landed,
                 **spec.weights,
             )
             for spec in self.specs
         ]
         shared = trainer.model_dump(include={"max_staleness", "max_stale_share", "refills"})
-        limits = Limits(groups=trainer.tasks_per_step, **shared)
+        limits = Limits(groups=trainer.groups_per_step, **shared)
         mix = Mix(self.mix)
         mix.credits = self.credits
         if self.hosting:
@@ -112,7 +113,7 @@ class RunSources:
             if not self.is_mixed:
                 return own
             if groups or stream or batch.late.get(name):
-                own |= _measured(groups, self.trainer.first_episodes) | {"late": float(batch.late.get(name, False))}
+                own |= _measured(groups) | {"late": float(batch.late.get(name, False))}
                 own["share"] = fmean(group.source == name for group in batch.groups)
             metrics |= {f"sources/{name}/{key}": value for key, value in own.items()}
         return metrics
@@ -129,6 +130,6 @@ class RunSources:
             await self.hosting.finish()
 
 
-def _measured(groups: list[Group], first: int) -> dict[str, float]:
-    metrics = train_metrics(groups, first) if groups else {}
+def _measured(groups: list[Group]) -> dict[str, float]:
+    metrics = train_metrics(groups) if groups else {}
     return {key: value for key, value in metrics.items() if key in BY_SOURCE or key.startswith("reward/parts/")}

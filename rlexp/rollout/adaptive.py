@@ -1,0 +1,36 @@
+"""When adaptive sampling ends a group early."""
+
+import math
+from collections.abc import Sequence
+
+from rlexp.core.records import Episode, Group
+
+# The numbers of episodes after which a group may end.
+Stages = tuple[int, ...]
+# Replies that together have this probability leave little for more rollouts to find.
+COVERED = 0.9
+# A longer reply is seldom that likely, so waiting for one alone would only cost time.
+SHORT_TOKENS = 64
+
+
+def stages_for(group_size: int, max_tokens: int) -> Stages:
+    half = math.ceil(group_size / 2)
+    return (1, half) if max_tokens <= SHORT_TOKENS else (half,)
+
+
+def is_settled(opening: Group) -> bool:
+    """Whether a group's skipped episodes would probably earn the same as these, its first."""
+    if len(opening.rewards) < len(opening.episodes) or opening.rewards_differ:
+        return False
+    replies = _probabilities(opening.episodes)
+    return math.fsum(replies) >= COVERED or len(replies) >= opening.skipped
+
+
+def _probabilities(episodes: Sequence[Episode]) -> list[float]:
+    """Of each distinct reply. One with a call that has no logprobs, such as another model's, counts as unlikely."""
+    replies = {}
+    for episode in episodes:
+        logprobs = [math.fsum(call.logprobs) if call.logprobs else -math.inf for call in episode.calls]
+        reply = tuple((call.text, *call.ids) for call in episode.calls)
+        replies[reply] = math.exp(sum(logprobs)) if logprobs else 0.0
+    return list(replies.values())
