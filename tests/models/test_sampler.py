@@ -185,9 +185,9 @@ def test_the_real_model_agrees_with_itself(smol):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (lambda hidden: time.sleep(1), r"Sampling one token took more than 0.5 s.*sampler.timeout"),
-        (lambda hidden: torch.empty(1 << 50), r"Memory ran out during sampling. Lower sampler.max_batch"),
-        (lambda hidden: torch.full((1, 9), torch.nan), "not finite"),
+        (lambda hidden, samples: time.sleep(1), r"Sampling one token took more than 0.5 s.*sampler.timeout"),
+        (lambda hidden, samples: torch.empty(1 << 50), r"Memory ran out during sampling. Lower sampler.max_batch"),
+        (lambda hidden, samples: torch.full((1, 9), torch.nan), "not finite"),
     ],
 )
 def test_a_failing_sampler_raises_and_names_the_cause(learner, monkeypatch, fault, message):
