@@ -85,7 +85,7 @@ def _groups_wanted(plan: Plan, pilot: Pilot) -> int:
     if trainer.warm_start or pilot.signal >= rules.LITTLE_SIGNAL:
         return pilot.groups
     if _calls_for_warm_start(plan, pilot):
-        return min(rules.GROUPS_TO_WARM, trainer.steps * trainer.groups_per_step)
+        return min(rules.GROUPS_TO_WARM, plan.settings.draws)
     if pilot.with_signal or not _would_stall(plan.settings):
         return pilot.groups
     return min(2 * pilot.groups, rules.GROUPS_TO_STOP)
@@ -168,7 +168,7 @@ async def _forecast(
     reply = fmean(tasks.demonstrations) if warms else sum(min(n, limit) for n in pilot.lengths) / len(episodes)
     evaluations = 1 + math.ceil(trainer.steps / (options.every or trainer.steps))
     evaluated = evaluations * min(options.count or math.inf, plan.facts.held_out or 0) if options.tasks else 0
-    trained = trainer.steps * trainer.groups_per_step * (tasks.own_prompt + trainer.group_size * reply)
+    trained = settings.draws * (tasks.own_prompt + trainer.group_size * reply)
     to_sample = trained + evaluated * (tasks.own_prompt + options.samples * reply)
     passes = trainer.passes * (3 + trainer.gradient_checkpointing)  # a backward pass takes about two forward ones
     updating = (
