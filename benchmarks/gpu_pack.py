@@ -16,10 +16,11 @@ ROOT = Path(__file__).resolve().parents[1]
 # Each goes in the version that is installed here.
 CARRIED = (
     "accelerate", "annotated-types", "antlr4-python3-runtime", "datasets", "dill", "httpcore2", "httpx2",
-    "huggingface-hub", "hydra-core", "kernels", "multiprocess", "omegaconf", "peft", "pydantic", "tenacity", "tomlkit",
+    "huggingface-hub", "hydra-core", "multiprocess", "omegaconf", "peft", "pydantic", "tenacity", "tomlkit",
     "transformers", "trl", "truststore", "typing-extensions", "typing-inspection",
 )  # fmt: skip
-COMPILED = "pydantic-core"
+# These go in the build for that machine.
+COMPILED = ("kernels", "pydantic-core")
 RUN = """#!/bin/sh
 set -e
 cd "$(dirname "$0")"
@@ -32,6 +33,10 @@ def pip(*arguments: object) -> None:
     subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True, timeout=1200)
 
 
+def pinned(names: tuple[str, ...]) -> list[str]:
+    return [f"{name}=={version(name)}" for name in names]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", default="3.12", help="that machine's version")
@@ -40,9 +45,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "gpu-check")
         wheels = folder / "wheels"
-        pip("wheel", "--no-deps", "--wheel-dir", wheels, ROOT, *(f"{name}=={version(name)}" for name in CARRIED))
+        pip("wheel", "--no-deps", "--wheel-dir", wheels, ROOT, *pinned(CARRIED))
         target = ("--only-binary=:all:", "--python-version", options.python, "--platform", options.platform)
-        pip("download", "--no-deps", "--dest", wheels, *target, f"{COMPILED}=={version(COMPILED)}")
+        pip("download", "--no-deps", "--dest", wheels, *target, *pinned(COMPILED))
         for name in ("benchmarks", "tests"):
             shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
         for name in ("conftest.py", "pyproject.toml"):
