@@ -15,6 +15,7 @@ from rlexp.core.errors import UserError, counted
 from rlexp.core.options import MAX_EPISODES
 from rlexp.plan.autos import LIMIT, USUAL_LIMIT, WARM_START, eval_limit, source_limit
 from rlexp.plan.memory import GB, Footprint, Shape
+from rlexp.training.trainer import groups_for
 
 # (parameters, rate) with all weights trained. Between two, the logarithms are interpolated.
 RATES = ((135e6, 2e-5), (360e6, 1e-5), (600e6, 3e-6), (1.5e9, 1e-6))
@@ -333,12 +334,16 @@ def demonstrations_per_step(facts: Facts) -> int:
     return 64 if facts.gpus else 16
 
 
+def _groups_per_step(values: Mapping[str, Any]) -> int:
+    return groups_for(values["trainer.tasks_per_step"], values["trainer.adaptive"])
+
+
 def _step_tokens(facts: Facts, values: Mapping[str, Any]) -> float:
     return values["trainer.tasks_per_step"] * task_tokens(facts, values, values["trainer.group_size"])
 
 
 def _steps(facts: Facts, values: Mapping[str, Any], open_keys: Collection[str]) -> dict[str, DerivedValue]:
-    an_epoch = _training_tasks(facts) / values["trainer.tasks_per_step"]
+    an_epoch = _training_tasks(facts) / _groups_per_step(values)
     if (epochs := values["trainer.epochs"]) and "trainer.steps" in open_keys:
         if an_epoch == math.inf:
             raise UserError("trainer.epochs counts passes over the tasks, and these may be endless. Set trainer.steps.")
@@ -416,7 +421,7 @@ def footprint_of(facts: Facts, values: Mapping[str, Any]) -> Footprint | None:
     own_prompt = max(tasks.own_prompt for tasks in facts.tasks.values())
     held = facts.held_out or 0
     evaluated = held if values["eval.tasks"] == "all" else min(values["eval.tasks"], held)
-    step = values["trainer.tasks_per_step"] * (own_prompt + values["trainer.group_size"] * reply)
+    step = _groups_per_step(values) * (own_prompt + values["trainer.group_size"] * reply)
     return replace(
         base,
         reply_tokens=int(reply),

@@ -57,6 +57,7 @@ def _broken(groups: list[Group]) -> str:
 
 def warnings(groups: list[Group], limit: TokenLimit) -> dict[str, str]:
     """By kind, so that each is shown once."""
+    groups = [group.as_whole() for group in groups]
     episodes = episodes_of(groups)
     found = {}
     if failed := [episode for episode in episodes if episode.status == "error"]:

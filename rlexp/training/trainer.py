@@ -29,6 +29,11 @@ if TYPE_CHECKING:
     from rlexp.rollout.source_spec import SourceSpec
 
 
+def groups_for(tasks_per_step: int, adaptive: bool) -> int:
+    """A group that ends early would now and then have had signal. A quarter more tasks make up for that."""
+    return tasks_per_step + adaptive * tasks_per_step // 4
+
+
 class Trainer(Options):
     """Policy-gradient training. The loss is by default that of TRL's GRPO."""
 
@@ -148,8 +153,7 @@ class Trainer(Options):
 
     @property
     def groups_per_step(self) -> int:
-        """A group that ends early would now and then have had signal. A quarter more tasks make up for that."""
-        return self.tasks_per_step + self.adaptive * self.tasks_per_step // 4
+        return groups_for(self.tasks_per_step, self.adaptive)
 
     @property
     def reward_weight(self) -> float:

@@ -161,6 +161,7 @@ def test_epochs_need_tasks_that_end(rlexp, tiny):
     write("own.py", source + "    return (rlexp.Task(prompt=f'{split} {n}') for n in numbers)")
     job = ["env=own.py:Count", f"model.name={tiny}", "trainer.epochs=2", "trainer.tasks_per_step=7"]
     assert planned(rlexp, *job, "env.most=300")["trainer.steps"] == 86
+    assert planned(rlexp, *job, "env.most=300", "trainer.adaptive=true")["trainer.steps"] == 75  # of 8 tasks
     assert "may be endless" in rlexp(*job, "dry_run=true").err
 
 

@@ -12,7 +12,9 @@ from rlexp.core.records import Call, Episode, Group, Score, Task
 from rlexp.models.network import Network
 from rlexp.rollout.adaptive import is_settled, stages_for
 from rlexp.rollout.curriculum import Curriculum
+from rlexp.rollout.diagnostics import TokenLimit, why_no_signal
 from rlexp.rollout.metrics import train_metrics
+from rlexp.rollout.runner import CUT_OFF
 
 CODE = """
     import rlexp
@@ -118,6 +120,14 @@ def test_a_group_that_ended_early_weighs_as_a_whole_one_in_means_and_curricula()
     curriculum = Curriculum(Counts(), lambda _: False)
     curriculum.observe(groups)
     assert fmean(curriculum.progress["rewards"]) == 0.75
+
+
+def test_groups_that_ran_on_are_not_taken_for_most_of_a_step():
+    cut_off = Episode(task=Task(prompt=""), ending=CUT_OFF, score=Score(value=0))
+    long = Group(episodes=[cut_off] * 8)
+    short = Group(episodes=[reply("a")], skipped=7)
+    assert "cut off" not in why_no_signal([long, short, short], TokenLimit(12))
+    assert "16 of 24 episodes were cut off" in why_no_signal([long, long, short], TokenLimit(12))
 
 
 def test_half_of_an_odd_group_is_rounded_up():

@@ -246,7 +246,7 @@ class Loop:
         metrics = train_metrics(batch.all) | staleness(batch) | outcome.metrics
         if self.options.trainer.is_supervised:  # a demonstration was neither sampled nor scored
             metrics = {k: v for k, v in metrics.items() if not k.startswith(("reward/", "groups/", "entropy/sampled"))}
-        self._warn_of(diagnostics.warnings([group.as_whole() for group in batch.all], self.options.limit))
+        self._warn_of(diagnostics.warnings(batch.all, self.options.limit))
         return metrics | self.sources.observe(batch)
 
     def _warn_of(self, found: dict[str, str]) -> None:
