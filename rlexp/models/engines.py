@@ -12,11 +12,10 @@ from torch import Tensor
 
 from rlexp.core.models import Completion, Request
 from rlexp.models.network import Cache, Network
+from rlexp.models.settings import SPARE_STATES
 from rlexp.models.tree import ROOT, Branch
 
 PREFILL_TOKENS = 1024
-# Beyond one for each place in the batch, so many states of forks and ended replies are kept.
-SPARE_STATES = 32
 
 
 @dataclass(eq=False)

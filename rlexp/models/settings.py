@@ -14,6 +14,8 @@ from rlexp.core.options import Derived, Options
 from rlexp.core.placement import Cluster
 
 IN_MEMORY = Path("/dev/shm")
+# Beyond one for each place in its batch, the local sampler keeps so many recurrent states of forks and ended replies.
+SPARE_STATES = 32
 
 
 @dataclass(frozen=True, kw_only=True)

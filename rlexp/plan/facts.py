@@ -197,8 +197,16 @@ def shape_of(settings: Settings) -> Shape:
         inner=experts or _most(config, "intermediate_size") or 4 * config.hidden_size,
         vocabulary=config.vocab_size,
         cached=2 * config.num_hidden_layers * (_most(config, "num_key_value_heads") or heads) * head,
+        recurrent=sum(map(_state_size, empty.modules())),
         context=getattr(config, "max_position_embeddings", None) or 0,
     )
+
+
+def _state_size(module: object) -> int:
+    """Of a gated delta rule or a Mamba-2 mixer, and 0 for other modules. A convolution's is too small to count."""
+    sizes = (("num_v_heads", "head_k_dim", "head_v_dim"), ("num_heads", "head_dim", "ssm_state_size"))
+    found = ([getattr(module, name, 0) for name in own] for own in sizes)
+    return max((math.prod(own) for own in found if all(own)), default=0)
 
 
 def _most(config: object, name: str) -> int:
@@ -234,5 +242,6 @@ def _footprint(settings: Settings, placement: Placement, shape: Shape, prompt_to
         prompt_tokens=prompt_tokens,
         episode_tokens=max(source.env.max_episode_tokens or 0 for source in settings.sources),
         cache_tokens=placement.sampler.cached_tokens,
+        max_batch=placement.sampler.capacity if placement.sampler.cached_tokens else 0,
         server=server,
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rlexp.core.errors import UserError
 from rlexp.models.compute import CHUNK_LOGITS
-from rlexp.models.settings import ServerShare
+from rlexp.models.settings import SPARE_STATES, ServerShare
 
 GB = 1e9
 # CUDA's context and torch's libraries.
@@ -21,6 +21,7 @@ LEAST_SERVER_SHARE = 0.05
 PROCESS = 8 * GB
 LARGEST_GPU = 200 * GB
 ADVISED_RANK = 16
+ADVISED_BATCH = 16
 MOST_GPUS = 1024
 
 
@@ -42,6 +43,8 @@ class Shape:
     vocabulary: int
     # Numbers in the keys and values of one token.
     cached: int
+    # Numbers in the recurrent layers' states of one sequence.
+    recurrent: int = 0
     context: int
 
     def trained(self, lora_rank: int) -> int:
@@ -85,6 +88,8 @@ class Footprint:
     sharded: bool = False
     # Of the local sampler. None with any other.
     cache_tokens: int | None
+    # The sequences that it decodes together. 0 with any other.
+    max_batch: int = 0
     server: ServerShare | None
 
     @property
@@ -168,7 +173,8 @@ class Footprint:
         tokens = max(self.row, min(self.cache_tokens or 0, self.batch_tokens))
         repacked = 4 * self.shape.parameters if self.width == 4 and not self.gpus else 0
         tokens += min(tokens, self.cache_tokens or 0)  # long replies are decoded from a second copy
-        return self.resting + repacked + tokens * self.shape.cached * self.width
+        states = 4 * self.shape.recurrent * (self.max_batch + SPARE_STATES)  # always in fp32
+        return self.resting + repacked + states + tokens * self.shape.cached * self.width
 
     @property
     def kept_tokens(self) -> int:
@@ -251,11 +257,13 @@ def _ways_to_fit(given: Footprint) -> Iterator[str]:
         checkpointing=True,
         pack_tokens=min(given.pack_tokens, given.row),
         cache_tokens=given.cache_tokens and min(given.cache_tokens, given.row),
+        max_batch=min(given.max_batch, ADVISED_BATCH) if given.shape.recurrent else given.max_batch,
     )
     changed = {
         "trainer.gradient_checkpointing=true": not given.checkpointing,
         f"trainer.pack_tokens={lean.pack_tokens}": lean.pack_tokens < given.pack_tokens,
         f"sampler.cache_tokens={lean.cache_tokens}": lean.cache_tokens != given.cache_tokens,
+        f"sampler.max_batch={lean.max_batch}": lean.max_batch < given.max_batch,
     }
     savings = [override for override, differs in changed.items() if differs]
     if lean.fits():

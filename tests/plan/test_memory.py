@@ -4,13 +4,17 @@ import asyncio
 from dataclasses import replace
 
 import pytest
+from builders import request, sample
 from fake_gpu import peak_bytes
+from families import make_family
+from helpers import make_learner
 from shapes import shaped
 
 from rlexp.models.chat import ChatFormat
+from rlexp.models.scans import StateStore
 from rlexp.models.vllm import probe, process
 from rlexp.plan import plan as planning
-from rlexp.plan.facts import gather_facts
+from rlexp.plan.facts import gather_facts, shape_of
 from rlexp.plan.memory import OVERHEAD
 from rlexp.plan.overrides import load_settings
 from rlexp.plan.placement import place_parts
@@ -74,3 +78,20 @@ def test_vllm_gets_what_the_resting_learner_leaves_unless_it_is_told(plan_of, na
     options = process.own_options(plan.placement.sampler, gpu=True, qlora=plan.job.trainer.qlora)
     assert (options["gpu_memory_utilization"], options["max_model_len"]) == (share, -1)
     assert options["quantization"] == ("bitsandbytes" if "QLoRA" in name else None)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "nemotron_h"])
+def test_the_estimate_has_the_size_of_the_recurrent_state_that_the_sampler_keeps(monkeypatch, kind):
+    model = make_family(kind)
+    store = StateStore()
+    monkeypatch.setattr("rlexp.models.network.StateStore", lambda: store)
+    sample(make_learner(model), [request(max_tokens=1)])
+    largest = max(table[0].nbytes for table in store.tables._tables.values())  # the other is the convolution's
+    assert 4 * shape_of(load_settings([f"model.name={model}"])).recurrent == largest
+
+
+def test_recurrent_states_that_do_not_fit_are_refused_with_a_batch_that_does(rlexp):
+    model = make_family("qwen3_5_text", linear_num_value_heads=256)  # 17 MB a sequence
+    job = [f"model.name={model}", "cluster.memory_gb=3", "dry_run=true"]
+    assert "sampler.max_batch=16" in rlexp(*job).err
+    assert rlexp(*job, "sampler.max_batch=16").status == 0
