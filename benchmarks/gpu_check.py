@@ -130,7 +130,7 @@ async def ours(model: str, lora_rank: int, tiny: bool, overrides: list[str]) -> 
 
 
 def stock(model: str, lora_rank: int, tiny: bool, options: dict) -> dict:
-    """With its defaults, but for the rows that it is given and, as in rlexp, frozen weights in bf16."""
+    """With its defaults, but for the rows that it is given and, as in rlexp, frozen weights in bf16 and no Hub kernels."""
     import torch
     from datasets import Dataset
     from peft import LoraConfig
@@ -173,7 +173,7 @@ def stock(model: str, lora_rank: int, tiny: bool, options: dict) -> dict:
         max_steps=STEPS,
         num_generations=GROUP,
         gradient_accumulation_steps=len(batch(0, tiny)) // rows,
-        model_init_kwargs={"dtype": torch.bfloat16 if lora_rank and gpu else torch.float32},
+        model_init_kwargs={"dtype": torch.bfloat16 if lora_rank and gpu else torch.float32, "use_kernels": False},
         **options,
     )
     lora = LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear") if lora_rank else None

@@ -23,6 +23,8 @@ def load_weights(model: Model, dtype: "torch.dtype", **options: Any) -> Any:
     from rlexp.models.chat import unloadable
 
     logging.disable_progress_bar()
+    # On a GPU, transformers would download kernels from the Hub and run them, and fail where it cannot reach it.
+    options = {"use_kernels": False} | options
     try:
         model = trainable(model)
         return auto_class(config_of(model)).from_pretrained(model.name, dtype=dtype, **model.hub_options | options)

@@ -108,6 +108,11 @@ def test_model_init_kwargs_reach_the_policy_and_the_reference(tiny):
     }
 
 
+def test_no_kernels_come_from_the_hub_unless_they_are_asked_for(tiny):
+    assert not make_learner(tiny).network.model.use_kernels
+    assert make_learner(tiny, trl={"model_init_kwargs": {"use_kernels": True}}).network.model.use_kernels
+
+
 @pytest.mark.parametrize("warmup", [2, 0.5])
 def test_warm_up_counts_steps_not_updates(tiny, warmup):
     learner = make_learner(tiny, steps=4, lr=1, passes=3, warmup_steps=warmup)
