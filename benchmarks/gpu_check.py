@@ -130,7 +130,7 @@ async def ours(model: str, lora_rank: int, tiny: bool, overrides: list[str]) -> 
 
 
 def stock(model: str, lora_rank: int, tiny: bool, options: dict) -> dict:
-    """With its defaults, but for the rows that it is given and, as in rlexp, frozen weights in bf16 and no Hub kernels."""
+    """With its defaults, but for the given rows and, as in rlexp, frozen weights in bf16 and no Hub kernels."""
     import torch
     from datasets import Dataset
     from peft import LoraConfig

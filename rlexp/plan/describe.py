@@ -36,9 +36,10 @@ def headline(plan: Plan) -> str:
     kind = "QLoRA" if trainer.qlora else "LoRA"
     weights = f"{kind} of rank {trainer.lora_rank}" if trainer.lora_rank else "all weights"
     each = "demonstrations" if trainer.is_supervised else f"tasks × {trainer.group_size} episodes"
+    more = f" to {trainer.groups_per_step}" if trainer.groups_per_step > trainer.tasks_per_step else ""
     return (
         f"{settings.model.name} ({weights}) on {_sources(settings)}: {trainer.steps} steps of "
-        f"{trainer.groups_per_step} {each}, "
+        f"{trainer.tasks_per_step}{more} {each}, "
         f"with the {plan.placement.sampler.label or settings.tree['sampler']['type']} sampler"
         + (f", as {reason}" if reason else "")
     )

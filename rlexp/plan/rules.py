@@ -334,16 +334,12 @@ def demonstrations_per_step(facts: Facts) -> int:
     return 64 if facts.gpus else 16
 
 
-def _groups_per_step(values: Mapping[str, Any]) -> int:
-    return groups_for(values["trainer.tasks_per_step"], values["trainer.adaptive"])
-
-
 def _step_tokens(facts: Facts, values: Mapping[str, Any]) -> float:
     return values["trainer.tasks_per_step"] * task_tokens(facts, values, values["trainer.group_size"])
 
 
 def _steps(facts: Facts, values: Mapping[str, Any], open_keys: Collection[str]) -> dict[str, DerivedValue]:
-    an_epoch = _training_tasks(facts) / _groups_per_step(values)
+    an_epoch = _training_tasks(facts) / values["trainer.tasks_per_step"]
     if (epochs := values["trainer.epochs"]) and "trainer.steps" in open_keys:
         if an_epoch == math.inf:
             raise UserError("trainer.epochs counts passes over the tasks, and these may be endless. Set trainer.steps.")
@@ -421,9 +417,12 @@ def footprint_of(facts: Facts, values: Mapping[str, Any]) -> Footprint | None:
     own_prompt = max(tasks.own_prompt for tasks in facts.tasks.values())
     held = facts.held_out or 0
     evaluated = held if values["eval.tasks"] == "all" else min(values["eval.tasks"], held)
-    step = _groups_per_step(values) * (own_prompt + values["trainer.group_size"] * reply)
+    groups = groups_for(values["trainer.tasks_per_step"], values["trainer.adaptive"])
+    step = groups * (own_prompt + values["trainer.group_size"] * reply)
+    episodes = max(groups * values["trainer.group_size"], evaluated * values["eval.samples"])
     return replace(
         base,
+        max_batch=min(base.max_batch, episodes),
         reply_tokens=int(reply),
         batch_tokens=int(max(step, evaluated * (own_prompt + values["eval.samples"] * reply))),
         step_tokens=int(step),
@@ -455,7 +454,11 @@ def _memory(facts: Facts, values: Mapping[str, Any], open_keys: Collection[str])
     # Small packs leave the device idle, which costs more than computing each layer twice.
     candidates.sort(key=lambda one: one["trainer.pack_tokens"] < packs[len(packs) // 2])
     footprints = [(one, footprint_of(facts, {**values, **one}) or base) for one in candidates]
-    best, footprint = next((pair for pair in footprints if pair[1].fits(MEMORY_SHARE)), footprints[-1])
+    fitting = [pair for pair in footprints if pair[1].fits(MEMORY_SHARE)]
+    # Where only sampling lacks room, a slower update would gain nothing.
+    least_cached = [pair for pair in footprints if pair[1].cache_tokens == footprints[-1][1].cache_tokens]
+    fitting += [pair for pair in least_cached if replace(pair[1], cache_tokens=None).fits(MEMORY_SHARE)]
+    best, footprint = fitting[0] if fitting else footprints[-1]
     update = sampling = "the GPUs' size is not known here; set cluster.gpu_gb"
     if footprint.room:
         update = f"the update takes about {footprint.update / GB:.1f} of {footprint.room / GB:.0f} GB"

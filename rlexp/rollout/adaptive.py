@@ -23,7 +23,11 @@ def is_settled(opening: Group) -> bool:
     if len(opening.rewards) < len(opening.episodes) or opening.rewards_differ:
         return False
     replies = _probabilities(opening.episodes)
-    return math.fsum(replies) >= COVERED or len(replies) >= opening.skipped
+    if math.fsum(replies) >= COVERED:
+        return True
+    # While wrong replies vary, the next may be the rare right one, which a run can least afford to miss.
+    is_right = all(episode.score and episode.score.right for episode in opening.episodes)
+    return is_right and len(replies) >= opening.skipped
 
 
 def _probabilities(episodes: Sequence[Episode]) -> list[float]:

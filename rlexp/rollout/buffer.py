@@ -29,6 +29,8 @@ Picks = dict[Source, list[PendingGroup]]
 @dataclass(frozen=True, kw_only=True)
 class Limits:
     groups: int
+    # The most that adaptive sampling may add to them.
+    extra_groups: int = 0
     max_staleness: int = 0
     max_stale_share: float = 0
     refills: int = 0
@@ -59,8 +61,15 @@ class Buffer:
     mix: Mix
     limits: Limits
     has_signal: Callable[[Group], bool]
+    # The most whole groups' worth of episodes that a step has skipped.
+    saved_groups: int = 0
     _taken: int = 0
     _given_up: int = 0
+
+    @property
+    def _groups(self) -> int:
+        """It never falls, so no group that is under way loses its place."""
+        return self.limits.groups + min(self.saved_groups, self.limits.extra_groups)
 
     async def take(self, version: int) -> Batch:
         """One step's groups, for the weights of `version`. If it is interrupted, none is consumed."""
@@ -72,7 +81,7 @@ class Buffer:
                 for pending in pending_groups:
                     idle = refills_left and not self.has_signal(source.group(pending))
                     (replaced if idle else kept)[source].append(pending)
-            if sum(map(len, kept.values())) >= self.limits.groups:
+            if sum(map(len, kept.values())) >= self._groups:
                 break
         sources = self.sources()
         stale = {
@@ -87,13 +96,16 @@ class Buffer:
         for source in sources:
             source.consume(kept[source] + replaced[source] + stale[source])
         self.mix.settle(plan.rates, plan.quotas, bound=len(sources))
-        self._taken += len(batch.groups) + len(batch.replaced)
+        taken = batch.groups + batch.replaced
+        self._taken += len(taken)
+        saved = math.fsum(one.skipped / (one.skipped + len(one.episodes)) for one in taken if one.skipped)
+        self.saved_groups = max(self.saved_groups, math.floor(saved + SLACK))
         return batch
 
     def start_ahead(self, version: int) -> None:
         """Sets the next step's groups going, as `take` would."""
         sources = self.sources()
-        for source, quota in self.mix.plan(sources, self.limits.groups, dict.fromkeys(sources, 0)).quotas.items():
+        for source, quota in self.mix.plan(sources, self._groups, dict.fromkeys(sources, 0)).quotas.items():
             source.top_up(quota - len(source.pending_groups), version)
 
     async def close(self) -> list[Group]:
@@ -108,7 +120,7 @@ class Buffer:
             self.landed.clear()
             free = {source: _collected(source, {*kept[source], *replaced[source]}) for source in self.sources()}
             ready = {source: [f for f in self._live(source, own, version) if f.done] for source, own in free.items()}
-            plan = self.mix.plan(list(free), self.limits.groups, {f: len(kept[f]) + len(ready[f]) for f in free})
+            plan = self.mix.plan(list(free), self._groups, {f: len(kept[f]) + len(ready[f]) for f in free})
             needs = {source: max(0, plan.quotas[source] - len(kept[source])) for source in free}
             short = [source for source in free if not self._serve(source, free[source], needs[source], plan, version)]
             if plan.rates and not short:

@@ -95,6 +95,7 @@ def warnings(groups: list[Group], limit: TokenLimit) -> dict[str, str]:
 
 
 def why_no_signal(groups: list[Group], limit: TokenLimit) -> str:
+    groups = [group.as_whole() for group in groups]
     fates = Counter(episode.fate for episode in episodes_of(groups))
     counts = ", ".join(f"{count} {fate}" for fate, count in fates.most_common())
     return f"The last step had nothing to learn from ({counts}). " + advice(groups, limit)

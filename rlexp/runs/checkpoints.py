@@ -26,6 +26,8 @@ class Progress:
     sources: dict[str, Any] = field(default_factory=dict)
     # What rounding owes each source of a mix.
     credits: dict[str, float] = field(default_factory=dict)
+    # What adaptive sampling has earned in further tasks a step.
+    saved_groups: int = 0
     logs: dict[str, int] = field(default_factory=dict)
     fates: dict[str, int] = field(default_factory=dict)
     evaluations: list[dict[str, Any]] = field(default_factory=list)
@@ -162,7 +164,7 @@ def latest(run: Path) -> tuple[Path, Progress]:
 
 def progress_of(checkpoint: Path) -> Progress:
     file = checkpoint / "progress.json"
-    content = files.read_json(file)
+    content = {"saved_groups": 0} | files.read_json(file)  # format 1 may leave it out
     if missing := [entry.name for entry in fields(Progress) if entry.name not in content]:
         raise UserError(f"{file} lacks {', '.join(missing)}. Restore it, or start a new run.")
     return Progress(**content)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def groups_for(tasks_per_step: int, adaptive: bool) -> int:
-    """A group that ends early would now and then have had signal. A quarter more tasks make up for that."""
+    """The most. A group that ends early would now and then have had signal, and further tasks make up for that."""
     return tasks_per_step + adaptive * tasks_per_step // 4
 
 
@@ -44,7 +44,7 @@ class Trainer(Options):
     warm_start: Annotated[NonNegativeInt, Derived] = 0
     """Supervised steps on the tasks' demonstrations before RL. `auto` takes them if the pilot finds little signal."""
     tasks_per_step: Annotated[PositiveInt, Derived] = 4
-    """Groups that a step consumes. With `adaptive`, it takes a quarter more."""
+    """Groups that a step consumes. With `adaptive`, it takes up to a quarter more."""
     group_size: PositiveInt = 8
     """Episodes of each task."""
     updates_per_step: PositiveInt = 1

@@ -141,7 +141,7 @@ def test_a_prompt_that_is_left_out_takes_no_memory(rlexp, tiny):
 def test_other_architectures_have_a_shape(kind):
     AutoConfig.for_model(kind).save_pretrained("model")
     shape = facts.shape_of(load_settings(["model.name=./model"]))
-    maybe = ("quantizable", "in_experts", "routed")
+    maybe = ("quantizable", "in_experts", "routed", "recurrent")
     assert all(isinstance(size, int) and size > 0 for name, size in vars(shape).items() if name not in maybe)
 
 
@@ -161,7 +161,6 @@ def test_epochs_need_tasks_that_end(rlexp, tiny):
     write("own.py", source + "    return (rlexp.Task(prompt=f'{split} {n}') for n in numbers)")
     job = ["env=own.py:Count", f"model.name={tiny}", "trainer.epochs=2", "trainer.tasks_per_step=7"]
     assert planned(rlexp, *job, "env.most=300")["trainer.steps"] == 86
-    assert planned(rlexp, *job, "env.most=300", "trainer.adaptive=true")["trainer.steps"] == 75  # of 8 tasks
     assert "may be endless" in rlexp(*job, "dry_run=true").err
 
 

@@ -19,6 +19,7 @@ from rlexp.plan.memory import OVERHEAD
 from rlexp.plan.overrides import load_settings
 from rlexp.plan.placement import place_parts
 
+SMALL = "cluster.memory_gb=3"
 LORA = "env=math trainer.lora_rank=16"
 # Each one's model, card in GB, longest prompt and overrides.
 JOBS = {
@@ -92,6 +93,8 @@ def test_the_estimate_has_the_size_of_the_recurrent_state_that_the_sampler_keeps
 
 def test_recurrent_states_that_do_not_fit_are_refused_with_a_batch_that_does(rlexp):
     model = make_family("qwen3_5_text", linear_num_value_heads=256)  # 17 MB a sequence
-    job = [f"model.name={model}", "cluster.memory_gb=3", "dry_run=true"]
-    assert "sampler.max_batch=16" in rlexp(*job).err
-    assert rlexp(*job, "sampler.max_batch=16").status == 0
+    job = [f"model.name={model}", "dry_run=true"]
+    assert "sampler.max_batch=16" in rlexp(*job, SMALL).err
+    assert rlexp(*job, SMALL, "sampler.max_batch=16").status == 0
+    assert rlexp(*job, SMALL, "trainer.tasks_per_step=2", "eval.tasks=0").status == 0
+    assert "gradient_checkpointing = false" in rlexp(*job, "cluster.memory_gb=4").out

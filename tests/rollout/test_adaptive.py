@@ -24,7 +24,7 @@ CODE = """
             return [rlexp.Task(id=f"t{n}", prompt=f"{split} {n}", answer=n % 2) for n in range(8) if split == "train"]
 
         def verify(self, episode):
-            return episode.task.answer and episode.calls[0].ids[0] % 2
+            return not episode.task.answer or episode.calls[0].ids[0] % 2 == 1
 
     class Ranks(rlexp.Reward):
         def score_group(self, group):
@@ -56,7 +56,9 @@ def test_rollouts_go_to_the_tasks_that_teach_and_a_resume_is_exact(train, rlexp)
     train("trainer.steps=24", "output_dir=run")
     assert_counts_add_up("run")
     groups = groups_of("run")
-    assert all(len(own) == (8 if len(set(own[:4])) > 1 else 4) for own in groups.values())  # no reply is likely
+    assert all(len(own) == (4 if all(own[:4]) else 8) for own in groups.values())  # no reply is likely
+    sizes = Counter(step for step, _, _ in groups)
+    assert (sizes[1], sizes[9], sizes[24]) == (4, 5, 5)
     drawn = Counter(int(task[1:]) % 2 for step, _, task in groups if step > 6)
     assert 0 < drawn[0] < drawn[1] / 3
     for line in lines("run/metrics.jsonl"):
@@ -67,10 +69,15 @@ def test_rollouts_go_to_the_tasks_that_teach_and_a_resume_is_exact(train, rlexp)
     assert groups_of("halves") == groups
 
 
+def test_groups_that_were_replaced_count_as_a_saving(train):
+    train("trainer.steps=2", "trainer.refills=3", "output_dir=run")
+    assert lines("run/metrics.jsonl")[1]["episodes/trained"] == 5 * 8
+
+
 def test_the_first_episodes_are_those_of_a_plain_run_also_in_workers(train):
-    train("trainer.steps=1", "trainer.adaptive=false", "trainer.tasks_per_step=5", "output_dir=plain")
+    train("trainer.steps=1", "trainer.adaptive=false", "output_dir=plain")
     train("trainer.steps=1", "runtime.workers=1", "output_dir=run")
-    expected = {key: own if len(set(own[:4])) > 1 else own[:4] for key, own in groups_of("plain").items()}
+    expected = {key: own[:4] if all(own[:4]) else own for key, own in groups_of("plain").items()}
     assert groups_of("run") == expected != groups_of("plain")
 
 
@@ -79,7 +86,7 @@ def test_a_sure_model_stops_after_one_short_reply_or_half_of_its_long_ones(train
     logits = Network.logits
     monkeypatch.setattr(Network, "logits", lambda *given, samples=False: logits(*given) * (1e5 if samples else 1))
     train("trainer.steps=1", f"sampler.max_tokens={limit}", "output_dir=run")
-    assert [len(own) for own in groups_of("run").values()] == [size] * 5
+    assert [len(own) for own in groups_of("run").values()] == [size] * 4
     assert_counts_add_up("run")
 
 
@@ -100,12 +107,14 @@ def reply(text, probability=None, reward=1, others=()):
         ([reply("a", 0.5)] * 3 + [reply("b", 0.45, reward=0)], False),
         ([reply(text, 0.01) for text in "abcd"], True),
         ([reply(text, 0.01) for text in "abcc"], False),
+        ([reply(text, 0.01, reward=0) for text in "abcd"], False),
+        ([reply("a", 0.91, reward=0)], True),
         ([reply("a", 0.99, reward=None)], False),
         ([reply("a")], False),
         ([reply("a", 0.99, others=[Call(text="a helper's")])], False),
     ],
 )
-def test_a_group_is_settled_once_its_replies_are_the_likely_ones_or_all_differ(episodes, settled):
+def test_a_group_is_settled_once_its_replies_are_the_likely_ones_or_are_right_and_all_differ(episodes, settled):
     assert is_settled(Group(episodes=episodes, skipped=8 - len(episodes))) == settled
 
 
@@ -136,7 +145,7 @@ def test_half_of_an_odd_group_is_rounded_up():
 
 def test_a_reward_for_whole_groups_sees_them_whole(train):
     train("trainer.steps=1", "reward=mine.py:Ranks", "output_dir=run")
-    assert list(groups_of("run").values()) == [list(range(8))] * 5
+    assert list(groups_of("run").values()) == [list(range(8))] * 4
 
 
 @pytest.mark.parametrize("word", ["trainer=reinforce", "trainer.group_size=3", "trainer.credit=discounted"])

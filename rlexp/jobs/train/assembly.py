@@ -84,7 +84,14 @@ async def assemble(
     if hosting:
         await hosting.open(folder.path, progress.step, summary.weights_version, sampler, plan.chat)
     sources = RunSources(
-        settings.local_sources, settings.trainer, run.mix, streams, training, hosting, progress.credits
+        settings.local_sources,
+        settings.trainer,
+        run.mix,
+        streams,
+        training,
+        hosting,
+        progress.credits,
+        progress.saved_groups,
     )
     stack.push_async_callback(sources.buffer.close)
 

@@ -242,6 +242,7 @@ class Loop:
             if episode.fate == "trained" and place not in outcome.trained:
                 episode.fate = "non_finite"
         self.recorder.episodes(batch.all)
+        self.recorder.progress.saved_groups = self.sources.buffer.saved_groups
         self.recorder.progress.skipped_updates += int(outcome.metrics["non_finite_gradient"])
         metrics = train_metrics(batch.all) | staleness(batch) | outcome.metrics
         if self.options.trainer.is_supervised:  # a demonstration was neither sampled nor scored

@@ -65,6 +65,7 @@ class RunSources:
     runners: dict[str, Runs]
     hosting: "Hosting | None"
     credits: dict[str, float] = field(default_factory=dict)
+    saved_groups: int = 0
 
     def __post_init__(self) -> None:
         trainer = self.trainer
@@ -82,12 +83,13 @@ class RunSources:
             for spec in self.specs
         ]
         shared = trainer.model_dump(include={"max_staleness", "max_stale_share", "refills"})
-        limits = Limits(groups=trainer.groups_per_step, **shared)
+        extra = trainer.groups_per_step - trainer.tasks_per_step
+        limits = Limits(groups=trainer.tasks_per_step, extra_groups=extra, **shared)
         mix = Mix(self.mix)
         mix.credits = self.credits
         if self.hosting:
             self.hosting.service.is_late = mix.is_late
-        self.buffer = Buffer(self.sources, landed, mix, limits, partial(has_signal, trainer=trainer))
+        self.buffer = Buffer(self.sources, landed, mix, limits, partial(has_signal, trainer=trainer), self.saved_groups)
 
     def sources(self) -> list[Source]:
         return [*self._sampled, *(self.hosting.service.sources() if self.hosting else ())]

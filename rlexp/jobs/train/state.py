@@ -88,4 +88,6 @@ def _start_fork(fork: Fork, settings: Settings, state: RunState) -> None:
     if fork.step:
         state.checkpoint = checkpoints.find(fork.run, fork.step)
         saved = checkpoints.progress_of(state.checkpoint)
-        state.progress = checkpoints.Progress(step=saved.step, sources=saved.sources, credits=saved.credits)
+        state.progress = checkpoints.Progress(
+            step=saved.step, sources=saved.sources, credits=saved.credits, saved_groups=saved.saved_groups
+        )
