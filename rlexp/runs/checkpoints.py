@@ -164,7 +164,8 @@ def latest(run: Path) -> tuple[Path, Progress]:
 
 def progress_of(checkpoint: Path) -> Progress:
     file = checkpoint / "progress.json"
-    content = {"saved_groups": 0} | files.read_json(file)  # format 1 may leave it out
+    content = files.read_json(file)
+    content.setdefault("saved_groups", 0)  # format 1 may leave it out
     if missing := [entry.name for entry in fields(Progress) if entry.name not in content]:
         raise UserError(f"{file} lacks {', '.join(missing)}. Restore it, or start a new run.")
     return Progress(**content)
