@@ -117,7 +117,7 @@ class TrlSettings(Backend):
     """On a CPU with the local sampler, keep what sampling computed for the update, as far as memory is to spare."""
 
     evidence: ClassVar = Evidence(
-        ran_against=["TRL 1.20 on a CPU: real models, one rank and several. Not yet on a GPU"],
+        ran_against=["TRL 1.20 on a CPU: real models, one rank and several. On one GPU, only random weights"],
         unused=["TRL's training loop, generation, reward calls and logging"],
         experimental=False,
     )

@@ -84,8 +84,10 @@ def compile_layers(network: Network) -> None:
             args[0].requires_grad_()
         return compiled(*args, **kwargs)
 
+    # That fusion holds only for a range of sizes, so the layer would be compiled again for packs outside it.
+    options = {"triton.mix_order_reduction": False}
     for layer in layers(network.model.get_decoder(), "backend.compile=true"):
-        layer.forward = partial(forward, layer.forward, torch.compile(layer.forward, dynamic=True))
+        layer.forward = partial(forward, layer.forward, torch.compile(layer.forward, dynamic=True, options=options))
 
 
 def switch_on(

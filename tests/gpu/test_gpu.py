@@ -9,6 +9,7 @@ import torch
 from builders import check_bf16, forked_rows, gradient_after, random_rows
 from families import FAMILIES, MULTIMODAL, make_family
 from helpers import RLEXP, lines, make_learner, make_model, summary
+from safetensors.torch import load_file, save_file
 
 from rlexp import Fault
 from rlexp.models import varlen
@@ -18,8 +19,17 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 EAGER = {"compile": False}
 
 
+def soften_attention(model):
+    """Gemma 4 leaves the scale of its scores to its norms. With those at 1, even plain bf16 is 15% off."""
+    file = f"{model}/model.safetensors"
+    tensors = {name: own / 6 if "q_norm" in name else own for name, own in load_file(file).items()}
+    save_file(tensors, file, {"format": "pt"})
+
+
 def assert_close_to_fp32(kind, backend, teacher=False, **trainer):
     model = make_family(kind)
+    if kind.startswith("gemma4"):
+        soften_attention(model)
     rows = forked_rows(0, teacher)
     expected_metrics, expected = gradient_after(make_learner(model, 0.8, packing="flat", **trainer), rows)
     learner = make_learner(model, 0.8, "auto", backend, pack_tokens=200, **trainer)
