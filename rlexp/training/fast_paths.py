@@ -85,7 +85,7 @@ def compile_layers(network: Network) -> None:
         return compiled(*args, **kwargs)
 
     # That fusion holds only for a range of sizes, so the layer would be compiled again for packs outside it.
-    options = {"triton.mix_order_reduction": False}
+    options: dict[str, Any] = {"triton.mix_order_reduction": False}
     for layer in layers(network.model.get_decoder(), "backend.compile=true"):
         layer.forward = partial(forward, layer.forward, torch.compile(layer.forward, dynamic=True, options=options))
 
