@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 M_TRIM_THRESHOLD = -1
 M_MMAP_MAX = -4
 M_ARENA_MAX = -8
+# The bytes that are paged in at a time.
+PIECE = 64 << 20
 
 
 def use_one_heap() -> None:
@@ -24,17 +26,24 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def paging_in(size: int) -> Iterator[None]:
-    """Meanwhile another core pages in so many bytes, which the heap then keeps for tensors."""
+    """Meanwhile another core pages in up to so many bytes, which the heap then keeps for tensors."""
     import numpy
 
+    is_over = threading.Event()
+
     def touch() -> None:
+        pieces: list[object] = []
         with suppress(MemoryError):  # the tensor that does not fit will say what to lower
-            numpy.ones(size if _is_glibc() else 0, numpy.uint8)
+            while _is_glibc() and len(pieces) < size // PIECE and not is_over.is_set():
+                pieces.append(numpy.ones(PIECE, numpy.uint8))
 
     thread = threading.Thread(target=touch, name="rlexp-paging", daemon=True)
     thread.start()
-    yield
-    thread.join()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
 
 
 def _is_glibc() -> bool:

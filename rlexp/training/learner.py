@@ -76,6 +76,8 @@ class TrlLearner(Learner):
             spread = Spread(reference, trl.accelerator, Shards(reference) if sharded else None, bf16)
             self._reference = spread, self._network(spread, reference, bf16)
         trl.add_optimizer()
+        if not gpu and not sharded:
+            trl.allocate_moments()
         self._trained = weights.trained(trl.model)
         self._links = Links(place.host, self.network.device, backend.timeout)
         self._sent_as = torch.bfloat16 if bf16 else torch.float32

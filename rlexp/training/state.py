@@ -14,6 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils.serialization import config as serialization
 
 from rlexp.core.errors import UserError, shorten
 from rlexp.core.files import WriteBehind
@@ -49,7 +50,9 @@ def save(trl: "RowTrainer", folder: Path) -> None:
         with _plain_errors():
             dcp.save(sharded, checkpoint_id=folder / SHARDS)
     if team.leads():
-        with WriteBehind(folder / FILE) as file:  # given a path, torch hides why a write failed
+        # Checksums take a third of the time, and torch never reads them.
+        unchecked = serialization.patch({"save.compute_crc32": False})  # type: ignore[attr-defined]
+        with unchecked, WriteBehind(folder / FILE) as file:  # given a path, torch hides why a write failed
             torch.save(state, file)
 
 
@@ -123,6 +126,7 @@ def load(trl: "RowTrainer", folder: Path, job: Job) -> None:
     trained = weights.trained(trl.model)
     saved_names = trl.in_optimizer_order(list(state["weights"]))
     places = {name: place for place, name in enumerate(trl.in_optimizer_order(list(trained)))}
+    trl.optimizer.state.clear()  # or the moments would be held twice
     # By name, as format 1 also numbered the weights of towers. Those never had a gradient, and so have no moments.
     moved = {}
     pairs = {}

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from rlexp.config.code import is_code
 from rlexp.core.errors import UserError, describe, shorten
+from rlexp.core.imports import deferred
 from rlexp.models.chat import load_tokenizer
 from rlexp.training import custom
 from rlexp.training.backend import Job
@@ -20,7 +21,8 @@ from rlexp.training.lora import lora_config
 from rlexp.training.tokens import Tokens
 from rlexp.training.trl_options import Passed
 
-with warnings.catch_warnings():
+# These two take longer to import than TRL itself, which would not use them here.
+with warnings.catch_warnings(), deferred("bitsandbytes", "mlflow"):
     warnings.filterwarnings("ignore", "TRL currently supports vLLM")  # rlexp does not use TRL's way to vLLM
     from trl import GRPOConfig, GRPOTrainer
 
@@ -80,6 +82,16 @@ class RowTrainer(GRPOTrainer):
         """Once the parameters are where they stay."""
         with _refusals():
             self.create_optimizer_and_scheduler(self.args.max_steps)
+
+    def allocate_moments(self) -> None:
+        """As AdamW's first step would. By then they would take, and cut up, the memory that activations need again."""
+        optimizer = self.optimizer
+        if type(optimizer) is not torch.optim.AdamW:
+            return
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+                optimizer.state[parameter] = {"step": torch.zeros(()), **moments}
 
     def follow_schedule(self, updates: int) -> None:
         """Sets the rate to that after so many updates."""

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 import trl.trainer.grpo_trainer
-from builders import random_groups
+from builders import forked_rows, random_groups
 from helpers import make_learner, write
 from stock import MAX_TOKENS, SIZE, TASKS, as_groups, gradient_of, learner_like, run_stock, trained
 from trl import GRPOConfig
@@ -94,6 +94,18 @@ def weights_after(model, steps=3, **trainer):
 )
 def test_an_accepted_option_has_an_effect(tiny, both, option):
     assert (weights_after(tiny, **both) - weights_after(tiny, **both | option)).abs().max() > 1e-4
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
+def test_moments_that_are_allocated_early_give_the_updates_of_adamws_own(tiny, optim):
+    early, lazy = (make_learner(tiny, lr=0.01, trl={"optim": optim}) for _ in range(2))
+    assert len(early.trl.optimizer.state) == len(list(early.trl.model.parameters()))
+    lazy.trl.optimizer.state.clear()
+    for learner in (early, lazy):
+        for seed in range(2):
+            asyncio.run(learner.step(forked_rows(seed)))
+    assert all(map(torch.equal, early.trl.model.parameters(), lazy.trl.model.parameters()))
+    assert not all(map(torch.equal, early.trl.model.parameters(), make_learner(tiny).trl.model.parameters()))
 
 
 def test_the_names_that_are_passed_on_or_redirected_are_trls():
