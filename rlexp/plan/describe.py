@@ -118,12 +118,13 @@ def _task_lines(plan: Plan) -> Iterator[str]:
     settings = plan.settings
     for name, share in _shares(settings).items():
         drawn = round(share * settings.draws)
+        draws = f"draws {'up to ' * settings.trainer.adaptive}{drawn:,}"
         count = plan.facts.tasks[name].training
         if count == math.inf:
-            yield f"{name}: the run draws {drawn:,} training tasks, from a stream that has no known end."
+            yield f"{name}: the run {draws} training tasks, from a stream that has no known end."
         else:
             seen = f"{100 * drawn / count:.3g}% of them" if drawn <= count else f"each about {drawn / count:.1f} times"
-            yield f"{name}: {count:,} training tasks. The run draws {drawn:,}: {seen}."
+            yield f"{name}: {count:,} training tasks. The run {draws}: {seen}."
     used = {one.name: len(one.tasks) for one in plan.evaluations}
     for name, held_out in plan.tasks.evaluable.items():
         available = len(unseen(held_out, plan.tasks.seen))

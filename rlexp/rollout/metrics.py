@@ -42,6 +42,7 @@ def train_metrics(groups: list[Group]) -> dict[str, float]:
         metrics["entropy/sampled"] = -fmean(sampled)
     kinds = Counter(map(kind_of, groups))
     metrics |= {f"groups/{kind}": kinds[kind] / len(groups) for kind in ("usable", "all_right", "all_wrong")}
+    metrics["groups/ended_early"] = fmean(group.skipped > 0 for group in groups)
     return metrics | {f"episodes/{fate}": n for fate, n in Counter(e.fate for e in episodes).items()}
 
 

@@ -171,6 +171,15 @@ class Trainer(Options):
         return bool(self.reward_weight) and self.advantage not in ("reinforce", PRPO) and not is_code(self.advantage)
 
     @property
+    def _learns_from_equal_rewards(self) -> str | None:
+        """What does, if anything."""
+        if self.has_teacher or self.is_supervised:
+            return "a trainer with a teacher or demonstrations"
+        if self.credit != "episode":
+            return f"credit={self.credit}"
+        return None if self.compares else f"advantage={self.advantage}"
+
+    @property
     def warmup(self) -> int:
         """In steps."""
         return math.ceil(self.warmup_steps * (self.steps if self.warmup_steps < 1 else 1))
@@ -201,9 +210,8 @@ class Trainer(Options):
             raise ValueError("with group_size=1 a group's rewards never differ. Set trainer.refills=0")
         if self.refills and self.advantage == PRPO:
             raise ValueError("prpo learns from the groups that refills would replace. Set trainer.refills=0")
-        needs_differences = self.compares and self.credit == "episode" and not (self.has_teacher or self.is_supervised)
-        if self.adaptive and not needs_differences:
-            raise ValueError("this trainer also learns from groups with equal rewards. Set trainer.adaptive=false")
+        if self.adaptive and (learner := self._learns_from_equal_rewards):
+            raise ValueError(f"{learner} also learns from groups with equal rewards. Set trainer.adaptive=false")
         if self.adaptive and self.group_size < 4:
             raise ValueError("adaptive sampling needs larger groups. Set trainer.group_size=4 or more")
         if 0 < self.importance_cap < 1:

@@ -45,6 +45,7 @@ def train(rlexp, tiny):
     def run(*words):
         done = rlexp(f"model.name={tiny}", *usual.split(), *words)
         assert done.status == 0, done.err
+        return done.out
 
     return run
 
@@ -68,6 +69,9 @@ def test_rollouts_go_to_the_tasks_that_teach_and_a_resume_is_exact(train, rlexp)
     for line in lines("run/metrics.jsonl"):
         fair = [fmean(own) for key, own in groups.items() if key[0] == line["step"]]
         assert line["reward/mean"] == pytest.approx(fmean(fair))
+        assert line["groups/ended_early"] == fmean(
+            len(own) < 8 for key, own in groups.items() if key[0] == line["step"]
+        )
     train("trainer.steps=9", "output_dir=halves")
     assert rlexp("resume=halves", "trainer.steps=24").status == 0
     assert groups_of("halves") == groups
@@ -227,7 +231,19 @@ def test_a_reward_for_whole_groups_sees_them_whole(train):
     assert list(groups_of("run").values()) == [list(range(8))] * 4
 
 
-@pytest.mark.parametrize("word", ["trainer=reinforce", "trainer.group_size=3", "trainer.credit=discounted"])
-def test_it_is_refused_where_it_would_lose_signal_or_save_nothing(rlexp, word):
+@pytest.mark.parametrize(
+    ("word", "cause"),
+    [
+        ("trainer=reinforce", "advantage=reinforce"),
+        ("trainer=sft", "demonstrations"),
+        ("trainer.group_size=3", "group_size"),
+        ("trainer.credit=discounted", "credit=discounted"),
+    ],
+)
+def test_it_is_refused_where_it_would_lose_signal_or_save_nothing(rlexp, word, cause):
     done = rlexp(word, "trainer.adaptive=true")
-    assert done.status == 2 and "adaptive" in done.err
+    assert done.status == 2 and "adaptive" in done.err and cause in done.err
+
+
+def test_the_plan_gives_the_most_tasks_that_it_may_draw(train):
+    assert "The run draws up to 50:" in train("trainer.steps=10", "dry_run=true")
