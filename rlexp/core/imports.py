@@ -21,13 +21,16 @@ class _Deferred(ModuleType):
 
 @contextmanager
 def deferred(*packages: str) -> Iterator[None]:
-    """Meanwhile, importing one of them gives a stand-in, which imports the package when it is first read."""
+    """Meanwhile, `import NAME` gives a stand-in, which imports the package when it is first read.
+
+    It does not suit code that imports a submodule by name, which could then be run twice.
+    """
     stand_ins = []
     for name in packages:
         if name not in sys.modules and (spec := find_spec(name)):
             stand_ins.append(stand_in := _Deferred(name))
             stand_in.__spec__ = spec
-            sys.modules[name] = stand_in
+            sys.modules.setdefault(name, stand_in)  # another thread may have imported it since
     try:
         yield
     finally:

@@ -32,10 +32,11 @@ def paging_in(size: int) -> Iterator[None]:
     is_over = threading.Event()
 
     def touch() -> None:
-        pieces: list[object] = []
         with suppress(MemoryError):  # the tensor that does not fit will say what to lower
-            while _is_glibc() and len(pieces) < size // PIECE and not is_over.is_set():
-                pieces.append(numpy.ones(PIECE, numpy.uint8))
+            block = numpy.empty(size if _is_glibc() else 0, numpy.uint8)  # one, so that a large tensor fits in it
+            for start in range(0, len(block), PIECE):
+                if not is_over.is_set():
+                    block[start : start + PIECE] = 1
 
     thread = threading.Thread(target=touch, name="rlexp-paging", daemon=True)
     thread.start()

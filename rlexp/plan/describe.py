@@ -118,7 +118,7 @@ def _task_lines(plan: Plan) -> Iterator[str]:
     settings = plan.settings
     for name, share in _shares(settings).items():
         drawn = round(share * settings.draws)
-        draws = f"draws {'up to ' * settings.trainer.adaptive}{drawn:,}"
+        draws = f"draws {'about ' * settings.trainer.adaptive}{drawn:,}"
         count = plan.facts.tasks[name].training
         if count == math.inf:
             yield f"{name}: the run {draws} training tasks, from a stream that has no known end."

@@ -93,8 +93,8 @@ class TrlLearner(Learner):
         """A pass over the longest row, so that it cannot end the run hours later. It leaves no gradient."""
         length = prompt + reply
         gpu = bool(self._place.gpus)
-        # A GPU also gets a full pack, an earlier pack's gradient and room for Adam's moments. On a CPU that would only
-        # take time.
+        # A GPU also gets a full pack, an earlier pack's gradient and room for Adam's moments. On a CPU the first two
+        # would only take time.
         room = max(length, self._pack_tokens) if gpu else length
         rows = []
         for number, start in enumerate(range(0, room - 1, length)):

@@ -12,13 +12,10 @@ from rlexp.core.imports import deferred
 @pytest.fixture
 def heavy(tmp_path, monkeypatch):
     """A package that says when it is imported."""
-    (tmp_path / "heavy").mkdir()
-    (tmp_path / "heavy/__init__.py").write_text("print('imported')\nVALUE = 3")
-    (tmp_path / "heavy/part.py").write_text("VALUE = 4")
+    (tmp_path / "heavy.py").write_text("print('imported')\nVALUE = 3")
     monkeypatch.syspath_prepend(tmp_path)
     yield
-    for name in ("heavy", "heavy.part"):
-        sys.modules.pop(name, None)
+    sys.modules.pop("heavy", None)
 
 
 def test_a_package_is_imported_once_and_only_when_it_is_read(heavy, capsys):
@@ -34,8 +31,8 @@ def test_a_package_is_imported_once_and_only_when_it_is_read(heavy, capsys):
 
 def test_a_package_that_is_used_meanwhile_stays_imported(heavy, capsys):
     with deferred("heavy"):
-        from heavy.part import VALUE
-    assert VALUE == import_module("heavy").part.VALUE == 4
+        from heavy import VALUE
+    assert VALUE == import_module("heavy").VALUE == 3
     assert capsys.readouterr().out == "imported\n"
 
 

@@ -245,5 +245,5 @@ def test_it_is_refused_where_it_would_lose_signal_or_save_nothing(rlexp, word, c
     assert done.status == 2 and "adaptive" in done.err and cause in done.err
 
 
-def test_the_plan_gives_the_most_tasks_that_it_may_draw(train):
-    assert "The run draws up to 50:" in train("trainer.steps=10", "dry_run=true")
+def test_the_plan_gives_its_draws_as_an_estimate(train):
+    assert "The run draws about 50:" in train("trainer.steps=10", "dry_run=true")
