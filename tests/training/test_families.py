@@ -102,6 +102,7 @@ def test_a_checkpoint_that_numbered_its_tower_resumes(monkeypatch):
     with monkeypatch.context() as before:
         before.setattr(weights, "towers", lambda _: {})
         old = make_learner(model, lr=0.01)
+    old.trl.optimizer.state.clear()  # in format 1, a weight had no moments before its first gradient
     asyncio.run(old.step(ROWS))
     asyncio.run(old.save(Path.cwd()))
     new = make_learner(model, lr=0.01)
